@@ -10,7 +10,7 @@ import apex_adapt
 from apex_adapt import amp
 from apex_adapt._bench.update import large, small
 
-from . import accelerator, dropin, iteration, layers, memory, update, watching
+from . import accelerator, dropin, iteration, layers, memory, results, update, watching
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
@@ -30,15 +30,21 @@ def main() -> None:
     parser.add_argument(
         "names", nargs="*", help=f"of {', '.join(BENCHMARKS)}; the last two only by name"
     )
-    names = parser.parse_args().names or DEFAULT
+    parser.add_argument("--record", action="store_true", help="keep the run in benchmarks/recorded")
+    arguments = parser.parse_args()
+    names = arguments.names or DEFAULT
     if unknown := set(names) - set(BENCHMARKS):
         parser.error(f"no benchmark named {unknown.pop()!r}; see --help")
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
     print(*apex_adapt.explain().splitlines()[:2], sep="\n")
     for name in names:
         torch.manual_seed(0)
-        for line in BENCHMARKS[name]():
-            print(line, flush=True)
+        rows = []
+        for row in BENCHMARKS[name]():
+            print(row, flush=True)
+            rows.append(row)
+        if arguments.record:
+            results.record(BENCHMARKS[name], rows)
         amp.reset()
 
 
