@@ -1,0 +1,11 @@
+#!/usr/bin/env bash
+# Sets up .venv-trainers, with the current releases of the trainers and of the models' libraries.
+# It is an environment of its own because the others hold the older releases that use apex.
+set -euo pipefail
+# shellcheck source=scripts/environment.sh
+source "$(dirname "${BASH_SOURCE[0]}")/../scripts/environment.sh"
+cd "$ROOT"
+set_up test
+
+borrow_into .venv-trainers
+.venv-trainers/bin/python -m pip install --quiet --no-deps --no-compile --requirement .ci/trainers.txt
