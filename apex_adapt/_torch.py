@@ -1,0 +1,84 @@
+"""Every private name of torch that the frontend depends on: the list to check for a new torch.
+
+A function or class is given an alias here, which costs nothing to call. An attribute of an object
+is listed in `ATTRIBUTES` and used where it is needed. scripts/lint_private_names.py enforces both.
+The `torch._foreach_*` ops are documented, so they do not count as private.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch._subclasses import FakeTensor as FakeTensor
+from torch.nn.modules import batchnorm
+from torch.utils import _device, _foreach_utils, _python_dispatch
+
+# The dispatcher.
+DispatchKey = torch._C.DispatchKey
+DispatchKeySet = torch._C.DispatchKeySet
+ExcludeDispatchKeyGuard = torch._C._ExcludeDispatchKeyGuard
+OpOverload = torch._ops.OpOverload
+all_op_names = torch._C._dispatch_get_all_op_names
+dispatch_key_for_device = torch._C._dispatch_key_for_device
+has_kernel = torch._C._dispatch_has_kernel
+has_kernel_for_dispatch_key = torch._C._dispatch_has_kernel_for_dispatch_key
+
+# Modes, transforms and tracers.
+DisableTorchFunction = torch._C.DisableTorchFunction
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+are_functorch_transforms_active = torch._C._are_functorch_transforms_active
+current_dispatch_mode = _python_dispatch._get_current_dispatch_mode
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
+is_functorch_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+is_jit_tracing = torch._C._is_tracing
+is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
+pop_mode_temporarily = _python_dispatch._pop_mode_temporarily
+
+# Autograd.
+current_autograd_node = torch._C._current_autograd_node
+current_graph_task_id = torch._C._current_graph_task_id
+next_sequence_number = torch._C._autograd._get_sequence_nr
+queue_callback = torch.autograd.Variable._execution_engine.queue_callback
+
+# The profiler.
+ExperimentalConfig: Any = torch._C._profiler._ExperimentalConfig
+RecordScope = torch._C._profiler.RecordScope
+enter_range = torch._C._autograd._record_function_with_args_enter
+exit_range = torch._C._autograd._record_function_with_args_exit
+is_profiler_enabled = torch._C._autograd._profiler_enabled
+
+# Modules, tensors and optimizers.
+BatchNorm = batchnorm._BatchNorm
+device_constructors = _device._device_constructors
+flatten_dense_tensors = torch._utils._flatten_dense_tensors
+foreach_supported_types = _foreach_utils._foreach_supported_types
+unflatten_dense_tensors = torch._utils._unflatten_dense_tensors
+
+ATTRIBUTES = {
+    "Tensor": ("_base", "_is_zerotensor", "_version"),
+    "DTensor": ("_local_tensor",),
+    "autograd.Node": ("_sequence_nr",),
+    "OpOverload": ("_schema",),
+    "Library": ("_destroy",),
+    "Module": (
+        "_buffers",
+        "_forward_hooks",
+        "_modules",
+        "_parameters",
+        "_register_load_state_dict_pre_hook",
+        "_register_state_dict_hook",
+        "_replicate_for_data_parallel",
+        "_state_dict_hooks",
+    ),
+    "OptimizedModule": ("_orig_mod",),
+    "DistributedDataParallel": ("_comm_hooks", "_delay_all_reduce_params"),
+    "Optimizer": ("_opt_called", "_optimizer_step_post_hooks", "_optimizer_step_pre_hooks"),
+    "GradScaler": ("_get_scale_async", "_per_optimizer_states"),
+    "torch.autograd.forward_ad": ("_current_level",),
+    "torch.autograd.profiler": ("_prepare_profiler",),
+    "torch.jit._builtins": ("_find_builtin", "_register_builtin"),
+    "torch.ops.aten": ("_amp_update_scale_",),
+    "torch.ops.mkldnn": ("_is_mkldnn_bf16_supported", "_is_mkldnn_fp16_supported"),
+}
+"""The private attributes that the frontend reads, sets or calls, by what has them."""
