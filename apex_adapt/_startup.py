@@ -5,9 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 import re
-import sys
 from importlib import metadata
-from pathlib import Path
 
 _SWITCH = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 
@@ -21,18 +19,7 @@ def _import_torch() -> None:
             raise
         os.environ.pop(_SWITCH, None)  # it was on; torch_npu turns it off and dies halfway
         problem = f"torch cannot load {failed[1]}: {_diagnose(failed[1]) or error.__cause__}"
-        # torch cannot be imported twice, so a command of ours starts again in a new process.
-        command = os.fsdecode(Path("/proc/self/cmdline").read_bytes()).split("\0")[1:-1]
-        if _is_ours(command):
-            print(f"{problem} Going on without it, with {_SWITCH}=0.", file=sys.stderr, flush=True)
-            os.execve(sys.executable, [sys.executable, *command], {**os.environ, _SWITCH: "0"})
         raise ImportError(f"{problem} To go on without it, set {_SWITCH}=0.") from error
-
-
-def _is_ours(command: list[str]) -> bool:
-    if sys.argv[0] == "-m":  # Python is still importing the module's package
-        return command[-len(sys.argv)].startswith(f"{__package__}.")
-    return sys.argv[0].endswith(("apex-adapt", "apex_adapt_cli/__main__.py"))
 
 
 def _diagnose(extension: str) -> str | None:

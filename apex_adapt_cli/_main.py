@@ -4,22 +4,41 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import os
+import subprocess
 import sys
 from typing import Callable, Sequence
 
 from . import _script
+from ._doctor import AUTOLOAD
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(arguments)
     try:
         if args.command != "doctor":
-            importlib.import_module("apex_adapt")  # before torch: it gets round a broken extension
+            _import_apex_adapt(sys.argv[1:] if arguments is None else arguments)
         command = importlib.import_module(f"._{args.command}", __package__)
     except Exception as error:  # whatever stops torch from loading
         print(f"apex-adapt: {error}\nRun `apex-adapt doctor` for the fix.", file=sys.stderr)
         return 1
     return command.run(args)
+
+
+def _import_apex_adapt(arguments: Sequence[str]) -> None:
+    """If a device extension of torch is broken, the command starts again without it.
+
+    That takes a new process, because torch cannot be imported twice.
+    """
+    try:
+        importlib.import_module("apex_adapt")
+    except ImportError as error:
+        if AUTOLOAD not in str(error):
+            raise
+        print(f"{error} Trying again with that setting.", file=sys.stderr, flush=True)
+        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        command = [sys.executable, *flags, "-m", __package__, *arguments]
+        os.execve(sys.executable, command, {**os.environ, AUTOLOAD: "0"})
 
 
 def _parser() -> argparse.ArgumentParser:

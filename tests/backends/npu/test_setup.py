@@ -74,13 +74,9 @@ def test_our_scripts_go_on_without_a_broken_torch_npu(mismatched):
 
 
 @needs_torch_npu
-@pytest.mark.parametrize(
-    ("command", "expected"),
-    [("apex_adapt.conformance --help", "usage"), ("apex_adapt_cli profiles", "ascend-a2")],
-)
-def test_our_commands_go_on_where_cann_is_not_sourced(command, expected):
-    status, output, error = run(PYTHON, "-m", *command.split(), LD_LIBRARY_PATH="")
-    assert (status, expected in output) == (0, True)
+def test_the_command_goes_on_where_cann_is_not_sourced():
+    status, output, error = run(PYTHON, "-m", "apex_adapt_cli", "profiles", LD_LIBRARY_PATH="")
+    assert (status, "ascend-a2" in output) == (0, True)
     assert error.count("set_env.sh") == 1
     assert RETRY in error
 
