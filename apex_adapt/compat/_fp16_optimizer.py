@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import amp
-from ..amp._scaler import LossScaler
 from ._private import _amp_state
-from ._scaler import scaling_arguments
+from ._scaler import LossScaler, scaling_arguments
 
 __all__ = ["FP16_Optimizer"]
 
@@ -44,7 +43,7 @@ class FP16_Optimizer:
             **scaling_arguments(**dynamic_loss_args or {}),
         )
         self.optimizer: Any = init_optimizer
-        self.loss_scaler: LossScaler = _amp_state.loss_scalers[0]
+        self.loss_scaler = LossScaler.of(_amp_state.loss_scalers[0])
         self.dynamic_loss_scale = dynamic_loss_scale
         self.overflow = False
 

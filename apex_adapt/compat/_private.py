@@ -9,13 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..amp import _optimizer
+from ..amp import _optimizer, _state
 from ..amp._options import Options
-from ..amp._state import AmpState, _amp_state
 from ..combine._ranks import has_peers
-from . import _scaler  # noqa: F401  # the loss scaler's share of them
 from ._extend import extends_its_base
 from ._handle import AmpHandle
+from ._scaler import LossScalers
+from ._view import View
 
 __all__ = ["_amp_state", "maybe_print", "warn_or_err"]
 
@@ -36,9 +36,12 @@ def warn_or_err(msg: str) -> None:
     warnings.warn(msg, stacklevel=2)
 
 
-@extends_its_base
-class _State(AmpState):
+class _State(View[_state.AmpState]):
     allow_incoming_model_not_fp32 = True  # a 16-bit model is never refused
+
+    @property
+    def loss_scalers(self) -> LossScalers:
+        return LossScalers(self._viewed.loss_scalers)
 
     @property
     def min_loss_scale(self) -> float:
@@ -53,6 +56,9 @@ class _State(AmpState):
         if not any(call.options.patch_torch_functions for call in self.calls):
             raise AttributeError("amp has a handle only at O1")
         return AmpHandle()
+
+
+_amp_state = _State(_state._amp_state)
 
 
 @extends_its_base

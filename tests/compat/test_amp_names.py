@@ -24,7 +24,7 @@ def test_a_handle_casts_until_it_is_deactivated(apex_amp):
     assert (handle.is_active(), matmul_dtype()) == (True, torch.float16)
     with handle._disable_casts():
         assert (handle.is_active(), matmul_dtype()) == (False, torch.float32)
-    amp._amp_state.handle._deactivate()
+    apex_amp._amp_state.handle._deactivate()
     assert (handle.is_active(), matmul_dtype()) == (False, torch.float32)
 
 
@@ -73,10 +73,10 @@ def test_edits_of_the_lists_apply_from_initialize_to_reset(apex_amp):
     assert F.softmax is softmax
 
 
-def test_the_options_are_readable_as_apexs():
-    assert not hasattr(amp._amp_state, "opt_properties")
+def test_the_options_are_readable_as_apexs(apex_amp):
+    assert not hasattr(apex_amp._amp_state, "opt_properties")
     initialize(mlp(), opt_level="O2", min_loss_scale=2, max_loss_scale=512)
-    state = amp._amp_state
+    state = apex_amp._amp_state
     assert state.opt_properties.options["cast_model_type"] is torch.float16
     assert state.opt_properties.options.get("cast_model_outputs") is None
     assert (state.opt_properties.enabled, state.min_loss_scale, state.max_loss_scale) == (1, 2, 512)
@@ -108,9 +108,9 @@ def test_the_stash_lists_pair_weights_with_masters():
     )
 
 
-def test_the_flags_follow_an_overflow():
+def test_the_flags_follow_an_overflow(apex_amp):
     twins = Twins(opt_level="O2")
-    stash, (scaler,) = twins.optimizer._amp_stash, amp._amp_state.loss_scalers
+    stash, (scaler,) = twins.optimizer._amp_stash, apex_amp._amp_state.loss_scalers
     flags = []
     for factor, options in [(1, {"delay_unscale": True}), (torch.inf, {}), (None, {}), (1, {})]:
         if factor is None:
@@ -124,9 +124,9 @@ def test_the_flags_follow_an_overflow():
     assert flags == [(1, 0, 0), (0, 1, 1), (0, 0, 1), (0, 0, 0)]
 
 
-def test_the_scalers_limits_and_mode_can_be_assigned():
+def test_the_scalers_limits_and_mode_can_be_assigned(apex_amp):
     twins = Twins(opt_level="O2", loss_scale=64)
-    (scaler,) = amp._amp_state.loss_scalers
+    (scaler,) = apex_amp._amp_state.loss_scalers
 
     def scales(*factors):
         for factor in factors:
@@ -151,11 +151,27 @@ def test_a_scaler_of_ones_own_unscales_and_backs_off(apex_amp):
     assert outcomes == [(0.25, False, 64), (0.25, True, 16), (1, True, 8)]
 
 
+def test_a_scaler_of_ones_own_can_take_the_place_of_amps(apex_amp):
+    twins = Twins(opt_level="O2", loss_scale=64)
+    apex_amp._amp_state.loss_scalers[0] = apex_amp.scaler.LossScaler(8)
+    with amp.scale_loss(torch.ones((), requires_grad=True), twins.optimizer) as scaled:
+        assert scaled.item() == 8
+
+
+def test_apexs_names_leave_amps_own_scaler_as_it_is(apex_amp):
+    Twins(opt_level="O2")
+    (theirs,), (ours,) = apex_amp._amp_state.loss_scalers, amp._amp_state.loss_scalers
+    theirs._overflow_buf.fill_(1)
+    assert not hasattr(ours, "_overflow_buf")
+    assert not ours.update_scale()
+    assert apex_amp._amp_state.loss_scalers[0].update_scale()
+
+
 def test_amp_state_is_both_an_object_and_a_module(apex, capsys):
     from apex.amp import _amp_state as attribute
     from apex.amp._amp_state import _amp_state, maybe_print, warn_or_err
 
-    assert attribute is _amp_state is apex.amp._amp_state is amp._amp_state
+    assert attribute is _amp_state is apex.amp._amp_state
     for _amp_state.verbosity in (0, 1):
         maybe_print(_amp_state.verbosity, rank0=True)
     assert capsys.readouterr().out == "1\n"

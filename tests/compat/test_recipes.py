@@ -165,7 +165,7 @@ def test_bert_reduces_after_accumulating_and_judges_the_overflow_itself(apex):
     import apex_C
 
     twins = ZooTwins(apex, loss_scale="dynamic")
-    (scaler,), flag = amp._amp_state.loss_scalers, torch.zeros(1, dtype=torch.int32)
+    (scaler,), flag = apex.amp._amp_state.loss_scalers, torch.zeros(1, dtype=torch.int32)
     verdicts = []
     for step, from_other_ranks in enumerate([0, math.inf, 0]):
         twins.backward(step, delay_overflow_check=True)
