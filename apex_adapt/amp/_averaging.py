@@ -18,9 +18,9 @@ from ..dispatch._column import ABSENT, Column
 from ..dispatch._router import Scale
 from ..dispatch._runtime import home_device, runtime
 from ..dispatch._walk import attributes, survey
+from ..gradients._masters import link_of
 from ..optimizers._watch import grads_of
 from ._ddp import broadcast_weights
-from ._masters import link_of
 
 _SMALLEST, _LARGEST_BYTES = 1 << 20, 96 << 20  # of a piece: elements, and bytes
 _LARGE = 1 << 17  # elements that are worth an op of their own on a CPU

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ..combine._flat import FlatBuffers
 from ..combine._homes import GradHomes
+from ..gradients._masters import Alias
 from ..optimizers._plan import state_dtype
 from ..optimizers._watch import Grads
-from ._masters import Alias
 from ._rows import Rows
 from ._state import Call
 

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from ..combine._ranks import Group, broadcast, has_group, has_peers, require_same
-from ._masters import Masters, link_of, links_of
+from ..gradients._masters import Masters, link_of, links_of
 
 _UNREBUILDABLE = (
     "a DistributedDataParallel with its own process group, a communication hook or "

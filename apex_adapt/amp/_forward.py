@@ -11,7 +11,7 @@ from weakref import WeakMethod
 import torch
 from torch import nn
 
-from . import _masters
+from ..gradients import _masters
 from ._casts import disable_casts
 from ._nested import cast_floats
 

@@ -22,6 +22,7 @@ from ..combine._flat import FlatBuffers
 from ..combine._ranks import Group, has_peers, share_flag
 from ..dispatch._column import Column
 from ..dispatch._router import Scale, all_zero
+from ..gradients._masters import count_step
 from ..optimizers._engine import runs_on_engine
 from ..optimizers._gradients import Gradients, Update
 from ..optimizers._watch import Grads, Stamp, any_grad, drop_grads, zero_grads
@@ -30,7 +31,6 @@ from ._averaging import AVERAGED_TWICE, Averager
 from ._combined import Combined, Flats
 from ._forward import before_next_forward
 from ._master_grads import MasterGrads
-from ._masters import count_step
 from ._overflow import Overflows
 from ._rows import Rows
 from ._scaler import LossScaler

@@ -14,7 +14,8 @@ from torch.optim import Optimizer
 
 from ..combine._ranks import has_peers, require_group
 from ..dispatch._runtime import Runtime, activate, home_device, prepare, runtime
-from . import _casts, _checkpoint, _ddp, _functions, _masters, _model, _optimizer, _widen
+from ..gradients import _masters
+from . import _casts, _checkpoint, _ddp, _functions, _model, _optimizer, _widen
 from ._averaging import AVERAGED_TWICE, forget_equal, start_equal
 from ._options import Options, resolve
 from ._scaler import LossScaler

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..dispatch._shards import any_distributed
+from ..gradients._masters import Link, Masters, link_of, links_of, unlink
 from ._forward import CastForward, prepare_forward
-from ._masters import Link, Masters, link_of, links_of, unlink
 from ._options import Options
 
 

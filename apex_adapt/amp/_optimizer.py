@@ -10,10 +10,10 @@ from typing import Any, Callable
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..gradients._masters import link_of
 from ..optimizers._engine import FusedOptimizer, is_sharded, runs_on_engine
 from ._combined import Flats
 from ._gradients import ScaledGradients
-from ._masters import link_of
 from ._options import Options
 from ._state import Call
 from ._step import fused_step, stock_step

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..dispatch._column import ABSENT, Column
 from ..dispatch._shards import rows_by_spread
+from ..gradients._masters import Masters, link_of, links_of
 from ..optimizers._watch import GradReader, Grads, unshare
-from ._masters import Masters, link_of, links_of
 
 
 class Rows:

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from ..gradients._masters import Link, Masters, link_of
 from ..optimizers._plan import MASTER
-from ._masters import Link, Masters, link_of
 
 
 class _State(DefaultDict[Tensor, Any]):

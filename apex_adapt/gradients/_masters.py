@@ -18,7 +18,6 @@ from torch import Tensor
 from ..dispatch._column import Column, Family
 from ..dispatch._router import Router, Scale
 from ..dispatch._walk import bump_versions, has_plain_storage, survey, versions
-from ..optimizers._plan import state_dtype
 from ._master_weight import MasterWeight
 
 _NOT_SHOWN = (-1, 0)
@@ -31,7 +30,7 @@ class Link:
 
     def __init__(self, weight: Tensor, values: Tensor | None = None) -> None:
         values = weight if values is None else values
-        self.master = MasterWeight(values.data.to(state_dtype(values.dtype)))
+        self.master = MasterWeight(values.data.to(torch.promote_types(values.dtype, torch.float32)))
         self.shown_at = _NOT_SHOWN  # `_steps` and the weight's version, when the user last got it
         self.version = self.master._version  # when the weight last matched it
         keys = id(weight), id(self.master)
