@@ -78,11 +78,10 @@ def describe(kernels: Any, op: str, table: Table) -> Any:
 
 
 def mark_written(op: str, table: Table) -> None:
-    """Bumps the version counters of what `op` writes."""
-    if op in RULES:
-        roles = ("param", "weight", *RULES[op].slots, RULES[op].scalar or "")
+    """Bumps the version counters of what `op` has written."""
+    if "grad" in table.dtypes:  # an update
+        roles = [role for role in table.dtypes if role not in ("grad", "step", "sums")]
     else:
-        roles = (next(role for role in ("param", "out", "x") if role in table),)
+        roles = [role for role in ("param", "out", "x") if role in table.dtypes][:1]
     for role in roles:
-        if role in table:
-            table.mark_written(role)
+        table.mark_written(role)

@@ -108,7 +108,7 @@ def update(
         scale(None, None, x=tensors, out=named[role])
     scalars = (None if x is None else scalar(x, rule, first) for x in (factor, skip))
     columns = {role: Column.of(tensors) for role, tensors in named.items()}
-    _router(RuleRouter, _site(named), rule)(columns, [options], *scalars)
+    _router(RuleRouter, _site(named), RULES[rule])(columns, [options], *scalars)
     for role, tensors in narrow.items():
         scale(None, None, x=named[role], out=tensors)
 
@@ -119,5 +119,5 @@ def _site(lists: dict[str, Tensors]) -> object:
 
 
 @lru_cache(maxsize=64)
-def _router(kind: Callable[..., Router], site: object, *op: str) -> Any:
+def _router(kind: Callable[..., Router], site: object, *op: object) -> Any:
     return kind(*op)

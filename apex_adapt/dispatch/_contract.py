@@ -19,7 +19,7 @@ from torch import Tensor
 from ._layer_contract import LayerOps
 from ._table import Table
 from ._tracing import Tracing
-from .rules import RULES, Rule
+from .rules import RULES, TORCH_RULE, Rule
 
 OPS = (
     "scale",
@@ -64,7 +64,10 @@ class Backend(LayerOps, Tracing):
     """
 
     rules: Collection[str] = ()
-    """The names of the update rules that `measure` and `update` serve."""
+    """The names of the update rules that `measure` and `update` have kernels for."""
+
+    runs_torch_forms = False
+    """Whether those two take any other rule as well, and call its `Rule.update`."""
 
     def hardware(self) -> Mapping[str, object] | None:
         """The facts that a profile's `match` can test, or None if there is no such device."""
@@ -225,6 +228,6 @@ class Backend(LayerOps, Tracing):
 
 
 def overrides(backend: Backend, method: str) -> bool:
-    if method in RULES:
-        return method in backend.rules
+    if method in RULES or method == TORCH_RULE:
+        return method in backend.rules or backend.runs_torch_forms
     return getattr(type(backend), method) is not getattr(Backend, method)

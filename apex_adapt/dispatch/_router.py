@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from ._contract import Backend
 from ._runtime import Runtime, home_device, runtime
 from ._shards import Spread, join_norms, rows_by_spread
 from ._table import Selection, Table, select
-from .rules import RULES
+from .rules import TORCH_RULE, Rule
 
 
 class Launch(NamedTuple):
@@ -39,7 +39,7 @@ class Router:
     Keep it between steps. It holds no tensor.
     """
 
-    def __init__(self, op: str, groups: Sequence[int] | None = None) -> None:
+    def __init__(self, op: str, groups: Sequence[int | None] | None = None) -> None:
         self._op = op
         self._groups = groups
         self._runtime: Runtime | None = None
@@ -121,9 +121,11 @@ def _joined(parts: list[Tensor]) -> Tensor | None:
 
 
 class RuleRouter(Router):
-    def __init__(self, rule: str, groups: Sequence[int] | None = None) -> None:
-        super().__init__(rule, groups)
-        self.rule = RULES[rule]
+    def __init__(self, rule: Rule, groups: Sequence[int | None] | None = None) -> None:
+        super().__init__(rule.op, groups)
+        self.rule = rule
+        if rule.op == TORCH_RULE:
+            runtime().torch_rules.add(rule.name)
 
     def __call__(
         self,
@@ -135,20 +137,23 @@ class RuleRouter(Router):
         """`grad` must be the first of the columns."""
         self.run(list(self.launches(columns)), options, factor, skip)
 
+    def measure(
+        self, launches: Sequence[Launch], options: Sequence[Any], factor: Tensor | None
+    ) -> None:
+        """The first pass alone, for a caller that joins the sums of shards before `run`."""
+        if self.rule.sums:
+            for launch in launches:
+                launch.backend.measure(self.rule, launch.tables, options, launch.place(factor))
+
     def run(
         self,
         launches: Sequence[Launch],
         options: Sequence[Any],
         factor: Tensor | None,
         skip: Tensor | None,
-        between_passes: Callable[[], None] | None = None,
+        measured: bool = False,
     ) -> None:
-        measures = self.rule.sums > 0
-        if measures and between_passes is not None:
-            for launch in launches:
-                launch.backend.measure(self.rule, launch.tables, options, launch.place(factor))
-            between_passes()
-            measures = False
+        measures = self.rule.sums and not measured
         for launch in launches:
             op = launch.backend.measure_and_update if measures else launch.backend.update
             op(self.rule, launch.tables, options, launch.place(factor), launch.place(skip))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import warnings
+from collections import defaultdict
 from typing import Any, Iterable, Sequence
 
 import torch
@@ -16,6 +17,7 @@ from ._profile import Profile, ProfileError, load_profile
 from ._registry import REFERENCE, load_backend, shipped_profiles
 from ._table import Table
 from ._walk import is_native
+from .rules import TORCH_RULE
 
 _log = logging.getLogger("apex_adapt")
 
@@ -33,7 +35,8 @@ class Runtime:
         self.profile = profile
         self.backend = load_backend(profile.backend)
         self.chosen_by = chosen_by
-        self._fallbacks: dict[str, set[str]] = {op: set() for op in OPS + LAYER_OPS}
+        self.torch_rules: set[str] = set()  # the names of the rules without kernels that have run
+        self._fallbacks: dict[str, set[str]] = defaultdict(set)
         self._for_device_type: dict[str, Runtime] = {}
         self._layer_backends: dict[tuple[str, torch.device], Backend] = {}
         self._least_sizes: dict[tuple[str, torch.device, torch.dtype], float] = {}
@@ -140,12 +143,19 @@ class Runtime:
             lines.append(f"  {op:<14} {name}" + (f": {why}" if why else ""))
             for seen in sorted(self._fallbacks[op] - {why}):
                 lines.append(f"  {'':<14} {REFERENCE} for some tensors: {seen}")
+        name, why = self._choose(TORCH_RULE, device, None)
+        for rule in sorted(self.torch_rules):
+            lines.append(f"  {rule:<14} {REFERENCE if why else name}: it is written in torch")
+            for seen in sorted(self._fallbacks[TORCH_RULE]):
+                lines.append(f"  {'':<14} {REFERENCE} for some tensors: {seen}")
         return "\n".join(lines)
 
     def _choose(self, op: str, device: torch.device, table: Table | None) -> tuple[str, str | None]:
         """The backend that should serve `op`, and why it cannot, if so."""
         name = self.profile.ops.get(op, self.profile.backend)
         backend = load_backend(name)
+        if op == TORCH_RULE and not backend.runs_torch_forms:  # no fallback: it has no other form
+            return REFERENCE, None
         if backend.unavailable():
             return name, f"backend {name!r} is unavailable: {backend.unavailable()}"
         if not backend.serves(device):

@@ -63,6 +63,10 @@ class Table:
         tensors = self._columns[role].local()
         return tensors if len(tensors) == len(self) else self._pick(tensors)
 
+    def wholes(self, role: str) -> list[Tensor]:
+        """Like `tensors`, with each DTensor in place of this rank's shard of it."""
+        return self._pick(self._columns[role].tensors)
+
     def addresses(self, role: str) -> Sequence[int]:
         """A buffer of 64-bit addresses."""
         addresses = self._columns[role].addresses
@@ -108,13 +112,15 @@ class Table:
         return [values[row] for row in self._rows]
 
 
-def select(columns: Mapping[str, Column], groups: Sequence[int] | None) -> list[Selection]:
-    """Sorts rows by kind, leaving out those that are absent from the first column."""
+def select(columns: Mapping[str, Column], groups: Sequence[int | None] | None) -> list[Selection]:
+    """Sorts rows by kind, but for those absent from the first column, or whose group is None."""
     kinds: dict[Any, list[int]] = {}
     first = next(iter(columns.values()))
     local = {role: column.local() for role, column in columns.items()}
     leads = first.local()
     for row in first.present():
+        if groups and groups[row] is None:
+            continue
         tensors = {role: column[row] for role, column in local.items()}
         tensors = {role: tensor for role, tensor in tensors.items() if tensor is not ABSENT}
         dtypes = tuple((role, tensor.dtype) for role, tensor in tensors.items())
@@ -126,7 +132,7 @@ def select(columns: Mapping[str, Column], groups: Sequence[int] | None) -> list[
             dense,
             rows,
             lengths=array("q", [leads[row].numel() for row in rows]),
-            groups=array("q", [groups[row] if groups else 0 for row in rows]),
+            groups=array("q", [(groups[row] or 0) if groups else 0 for row in rows]),
         )
         for (device, dtypes, dense), rows in kinds.items()
     ]

@@ -1,11 +1,13 @@
 """Fused optimizers. They are ordinary `torch.optim.Optimizer`s, with or without amp."""
 
+from ..dispatch.rules import Rule
 from ._adadelta import FusedAdadelta, NpuFusedAdadelta
 from ._adagrad import FusedAdagrad
 from ._adam import FusedAdam, FusedAdamW, NpuFusedAdam, NpuFusedAdamW
 from ._adamp import FusedAdamP, NpuFusedAdamP
 from ._bert_adam import FusedBertAdam, NpuFusedBertAdam
 from ._clip import clip_grad_norm_
+from ._engine import FusedOptimizer
 from ._lamb import FusedLAMB, FusedMixedPrecisionLamb, Lamb, NpuFusedLamb
 from ._novograd import FusedNovoGrad
 from ._rmsprop import FusedRMSprop, FusedRMSpropTF, NpuFusedRMSprop, NpuFusedRMSpropTF
@@ -21,6 +23,7 @@ __all__ = [
     "FusedLAMB",
     "FusedMixedPrecisionLamb",
     "FusedNovoGrad",
+    "FusedOptimizer",
     "FusedRMSprop",
     "FusedRMSpropTF",
     "FusedSGD",
@@ -34,5 +37,6 @@ __all__ = [
     "NpuFusedRMSprop",
     "NpuFusedRMSpropTF",
     "NpuFusedSGD",
+    "Rule",
     "clip_grad_norm_",
 ]

@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
-from ..dispatch.rules import AdadeltaOptions
-from ._engine import FusedOptimizer
+from ..dispatch.rules import RULES, AdadeltaOptions
+from ._builtin import BuiltInOptimizer
 
 
-class FusedAdadelta(FusedOptimizer):
+class FusedAdadelta(BuiltInOptimizer):
     """`torch.optim.Adadelta`'s rule and defaults."""
 
-    _rule = "adadelta"
+    rule = RULES["adadelta"]
 
     def __init__(
         self,
@@ -25,7 +25,7 @@ class FusedAdadelta(FusedOptimizer):
     ) -> None:
         super().__init__(params, dict(lr=lr, rho=rho, eps=eps, weight_decay=weight_decay))
 
-    def _options(self, group: dict[str, Any]) -> AdadeltaOptions:
+    def options_for(self, group: dict[str, Any]) -> AdadeltaOptions:
         return AdadeltaOptions(group["lr"], group["rho"], group["eps"], group["weight_decay"])
 
 

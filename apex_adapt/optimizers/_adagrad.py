@@ -6,16 +6,16 @@ from typing import Any
 
 from torch import Tensor
 
-from ..dispatch.rules import AdagradOptions
-from ._engine import FusedOptimizer
+from ..dispatch.rules import RULES, AdagradOptions
+from ._builtin import BuiltInOptimizer
 
 
-class FusedAdagrad(FusedOptimizer):
+class FusedAdagrad(BuiltInOptimizer):
     """`torch.optim.Adagrad`'s rule. With `adagrad_w_mode`, weight decay is decoupled."""
 
-    _rule = "adagrad"
+    rule = RULES["adagrad"]
     _attributes = ("set_grad_none", "adagrad_w_mode")
-    _unsupported = (*FusedOptimizer._unsupported, "lr_decay")
+    _unsupported = (*BuiltInOptimizer._unsupported, "lr_decay")
 
     def __init__(
         self,
@@ -36,6 +36,6 @@ class FusedAdagrad(FusedOptimizer):
             group["lr_decay"] = 0  # torch's class has no default for it on loading
         return saved
 
-    def _options(self, group: dict[str, Any]) -> AdagradOptions:
+    def options_for(self, group: dict[str, Any]) -> AdagradOptions:
         decoupled = bool(self.adagrad_w_mode)
         return AdagradOptions(group["lr"], group["eps"], group["weight_decay"], decoupled)

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any, Sequence
+from typing import Any, ClassVar
 
 from torch import Tensor
 
-from ..dispatch.rules import RULES, AdamOptions
+from ..dispatch.rules import RULES, AdamOptions, Rule
+from ._builtin import BuiltInOptimizer
 from ._checkpoint import Slots
-from ._engine import FusedOptimizer
 
 
-class FusedAdam(FusedOptimizer):
+class FusedAdam(BuiltInOptimizer):
     """Adam. Weight decay is decoupled, as in AdamW, unless `adam_w_mode` is false.
 
     With `capturable`, each group's `lr` is a tensor on the device, so that it can change between
     replays of a captured step. With `master_weights`, 16-bit parameters have fp32 masters.
     """
 
-    _rule = "adam"
+    rule = RULES["adam"]
     _attributes = ("adam_w_mode", "set_grad_none", "capturable", "master_weights")
     _keeps_group_step = True
 
@@ -54,16 +54,17 @@ class FusedAdam(FusedOptimizer):
     def param_groups_master(self) -> list[dict[str, Any]]:
         return self._master_groups()
 
-    def _options(self, group: dict[str, Any]) -> AdamOptions:
+    def options_for(self, group: dict[str, Any]) -> AdamOptions:
         return _options(group, bool(self.adam_w_mode), bool(group["bias_correction"]))
 
-    def _check_group(self, group: dict[str, Any]) -> None:
-        super()._check_group(group)
+    def check_group(self, group: dict[str, Any]) -> None:
+        super().check_group(group)
         _warn_of_other_decay(self, group, bool(self.adam_w_mode), "Pass adam_w_mode={}")
 
 
-class _TorchLikeAdam(FusedOptimizer):
-    _unsupported = ("maximize", "differentiable")
+class _TorchLikeAdam(BuiltInOptimizer):
+    rule = RULES["adam"]
+    _unsupported: ClassVar[tuple[str, ...]] = ("maximize",)
     _decoupled: bool
 
     def __init__(
@@ -78,21 +79,17 @@ class _TorchLikeAdam(FusedOptimizer):
         defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad)
         super().__init__(params, defaults)
 
-    @property
-    def _rule(self) -> str:  # type: ignore[override]
-        return "amsgrad" if any(group["amsgrad"] for group in self.param_groups) else "adam"
+    def rule_for(self, group: dict[str, Any]) -> Rule:
+        return RULES["amsgrad" if group["amsgrad"] else "adam"]
 
-    def _slots(self, group: dict[str, Any]) -> Sequence[str]:
-        return RULES["amsgrad" if group["amsgrad"] else "adam"].slots
+    def _saved_slots(self, group: dict[str, Any]) -> Slots:
+        return Slots(RULES["adam"].slots, [*RULES["amsgrad"].slots, *self._master_slot()], None)
 
-    def _saved_slots(self) -> Slots:
-        return Slots(RULES["adam"].slots, RULES["amsgrad"].slots, None)
-
-    def _options(self, group: dict[str, Any]) -> AdamOptions:
+    def options_for(self, group: dict[str, Any]) -> AdamOptions:
         return _options(group, self._decoupled, bias_correction=True)
 
-    def _check_group(self, group: dict[str, Any]) -> None:
-        super()._check_group(group)
+    def check_group(self, group: dict[str, Any]) -> None:
+        super().check_group(group)
         if not group.get("bias_correction", True):
             raise RuntimeError(f"{type(self).__name__} always corrects the bias. Use FusedAdam.")
         _warn_of_other_decay(self, group, self._decoupled, "Use FusedAdam(adam_w_mode={})")
@@ -134,7 +131,7 @@ def _options(group: dict[str, Any], decoupled: bool, bias_correction: bool) -> A
 
 
 def _warn_of_other_decay(
-    optimizer: FusedOptimizer, group: dict[str, Any], decoupled: bool, fix: str
+    optimizer: BuiltInOptimizer, group: dict[str, Any], decoupled: bool, fix: str
 ) -> None:
     wanted = group.get("decoupled_weight_decay", decoupled)
     if group["weight_decay"] and wanted != decoupled:

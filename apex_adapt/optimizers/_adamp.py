@@ -6,17 +6,17 @@ from typing import Any
 
 from torch import Tensor
 
-from ..dispatch.rules import AdamPOptions
-from ._engine import FusedOptimizer
+from ..dispatch.rules import RULES, AdamPOptions
+from ._builtin import BuiltInOptimizer
 
 
-class FusedAdamP(FusedOptimizer):
+class FusedAdamP(BuiltInOptimizer):
     """AdamW, but where a gradient is nearly orthogonal to its weight, the update is made so too.
 
     `delta` is the threshold for that, and `wd_ratio` the share of the decay that such weights get.
     """
 
-    _rule = "adamp"
+    rule = RULES["adamp"]
 
     def __init__(
         self,
@@ -32,7 +32,7 @@ class FusedAdamP(FusedOptimizer):
         defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
         super().__init__(params, dict(defaults, delta=delta, wd_ratio=wd_ratio, nesterov=nesterov))
 
-    def _options(self, group: dict[str, Any]) -> AdamPOptions:
+    def options_for(self, group: dict[str, Any]) -> AdamPOptions:
         beta1, beta2 = group["betas"]
         return AdamPOptions(
             group["lr"],

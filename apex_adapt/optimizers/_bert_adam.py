@@ -6,19 +6,19 @@ from typing import Any
 
 from torch import Tensor
 
-from ..dispatch.rules import BertAdamOptions
-from ._engine import FusedOptimizer
+from ..dispatch.rules import RULES, BertAdamOptions
+from ._builtin import BuiltInOptimizer
 
 _SCHEDULES = ("warmup_linear", "warmup_constant", "warmup_cosine", "warmup_poly")
 
 
-class FusedBertAdam(FusedOptimizer):
+class FusedBertAdam(BuiltInOptimizer):
     """The rate rises over the fraction `warmup` of `t_total` steps, and then follows `schedule`.
 
     With `max_grad_norm` above 0, each step clips the norm of all gradients to that.
     """
 
-    _rule = "bert_adam"
+    rule = RULES["bert_adam"]
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class FusedBertAdam(FusedOptimizer):
         self.global_grad_norm = self._gradients.norm(2.0, self._join_norms)
         return self.global_grad_norm
 
-    def _options(self, group: dict[str, Any]) -> BertAdamOptions:
+    def options_for(self, group: dict[str, Any]) -> BertAdamOptions:
         return BertAdamOptions(
             group["lr"],
             group["b1"],
@@ -54,8 +54,8 @@ class FusedBertAdam(FusedOptimizer):
             group["t_total"],
         )
 
-    def _check_group(self, group: dict[str, Any]) -> None:
-        super()._check_group(group)
+    def check_group(self, group: dict[str, Any]) -> None:
+        super().check_group(group)
         if group["schedule"] not in _SCHEDULES:
             raise ValueError(
                 f"schedule must be one of {', '.join(_SCHEDULES)}; got {group['schedule']!r}"

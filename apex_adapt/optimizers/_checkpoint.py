@@ -100,14 +100,15 @@ def _was_edited(saved_group: Mapping[str, Any]) -> bool:
 
 
 def restore(
-    state_dict: Mapping[str, Any], groups: Sequence[dict[str, Any]], slots: Slots
+    state_dict: Mapping[str, Any], groups: Sequence[dict[str, Any]], kept: Sequence[Slots]
 ) -> dict[Any, Any]:
     """Checks the saved state against `groups`, and copies it without rounding it.
 
-    `state_dict["param_groups"]` must be a private copy: the marks of `export` are taken out of it.
+    `kept` has an entry for each group. `state_dict["param_groups"]` must be a private copy: the
+    marks of `export` are taken out of it.
     """
-    state = _unlisted(state_dict, slots)
-    for saved, group in zip(state_dict["param_groups"], groups):
+    state = _unlisted(state_dict, {name for slots in kept for name in slots.required})
+    for saved, group, slots in zip(state_dict["param_groups"], groups, kept):
         edited = _was_edited(saved)
         saved.pop(_STEP_AS_SAVED, None)
         for key, param in zip(saved["params"], group["params"]):
@@ -124,12 +125,12 @@ def restore(
     return state
 
 
-def _unlisted(state_dict: Mapping[str, Any], slots: Slots) -> dict[Any, Any]:
+def _unlisted(state_dict: Mapping[str, Any], slots: Collection[str]) -> dict[Any, Any]:
     """The state that belongs to no parameter, which torch lets a client keep."""
     listed = {key for group in state_dict["param_groups"] for key in group["params"]}
     found = {key: value for key, value in state_dict["state"].items() if key not in listed}
     for key, value in found.items():
-        if isinstance(value, dict) and value.keys() & slots.required:
+        if isinstance(value, dict) and value.keys() & slots:
             raise ValueError(
                 f"the state dict has a parameter's state under {key!r}, which no group lists. "
                 "Give its state the keys that its groups have in 'params'."

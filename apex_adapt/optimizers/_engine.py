@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import warnings
 from functools import cached_property
 from typing import Any, Callable, ClassVar, Sequence
@@ -13,22 +12,30 @@ from torch.optim import Optimizer
 
 from ..dispatch._column import Family
 from ..dispatch._runtime import home_device, runtime
-from ..dispatch.rules import RULES
-from . import _checkpoint, _ranges
+from ..dispatch.rules import Rule
+from . import _checkpoint, _overrides, _ranges
 from ._gradients import Gradients, Update
-from ._plan import MASTER, Basis, Plan, master_of
+from ._plan import MASTER, Basis, GroupRule, Plan, master_of
 from ._steps import GroupSteps
 
 
 class FusedOptimizer(Optimizer):
-    _rule: str
-    """The key in `RULES` of the rule that makes the update."""
+    """An optimizer that applies a `Rule`. A subclass sets `rule`, and passes its defaults on.
+
+    It then has loss scaling, clipping, skipped steps, master weights, flat buffers and
+    checkpoints, on every backend. docs/add-an-optimizer.md has an example.
+
+    Args:
+        params: parameters or groups of them, as for any `torch.optim.Optimizer`.
+        defaults: the options of a group. The engine itself applies `maximize`, and clips each
+            step's gradients to `max_grad_norm`, if they are among them.
+        master_weights: keep an fp32 master of each 16-bit parameter, where amp has not made one.
+    """
+
+    rule: Rule
 
     _attributes: ClassVar[tuple[str, ...]] = ()
     """The options that are attributes of the instance, rather than keys of a group."""
-
-    _unsupported: ClassVar[tuple[str, ...]] = ("amsgrad", "maximize", "differentiable")
-    """Keys of torch's groups that the rule would have to ignore."""
 
     _records: ClassVar[tuple[str, ...]] = ()
     """Numbers that `_record` leaves in each parameter's state, for users to read."""
@@ -39,7 +46,13 @@ class FusedOptimizer(Optimizer):
     master_weights = False
     _plan: Plan | None
 
-    def __init__(self, params: Any, defaults: dict[str, Any]) -> None:
+    def __init__(
+        self, params: Any, defaults: dict[str, Any], *, master_weights: bool = False
+    ) -> None:
+        if not isinstance(getattr(self, "rule", None), Rule):
+            raise TypeError(f"{type(self).__name__} must set `rule` to an optimizers.Rule")
+        if master_weights:
+            self.master_weights = True
         super().__init__(params, defaults)
         self._group_steps = GroupSteps()
         self._start_engine()
@@ -49,13 +62,33 @@ class FusedOptimizer(Optimizer):
         """If so, `GradScaler` leaves unscaling and skipping to the step."""
         return runs_on_engine(self)
 
-    def _options(self, group: dict[str, Any]) -> Any:
-        """This group's options, as the rule takes them."""
-        raise NotImplementedError
+    def rule_for(self, group: dict[str, Any]) -> Rule:
+        """The rule that updates this group."""
+        return self.rule
 
-    def _slots(self, group: dict[str, Any]) -> Sequence[str]:
-        """The state that this group's parameters need."""
-        return RULES[self._rule].slots
+    def options_for(self, group: dict[str, Any]) -> Any:
+        """What the rule gets as this group's `options`."""
+        return group
+
+    def slots_for(self, group: dict[str, Any]) -> Sequence[str]:
+        """Those of the rule's slots that this group's parameters need."""
+        return self.rule_for(group).slots
+
+    def check_group(self, group: dict[str, Any]) -> None:
+        """Refuses a group's options, with the defaults filled in, before it is added or loaded."""
+        name = type(self).__name__
+        _ranges.check(name, {key: group[key] for key in _ranges.UNIVERSAL if key in self.defaults})
+        if group.get("differentiable"):
+            raise RuntimeError(
+                f"{name} does not support differentiable=True. Use a torch.optim class."
+            )
+        limit = self.defaults.get("max_grad_norm")
+        if "max_grad_norm" in self.defaults and group["max_grad_norm"] != limit:
+            warnings.warn(
+                f"a group has max_grad_norm={group['max_grad_norm']}, but {name} clips all groups "
+                f"together, as its constructor's max_grad_norm={limit} says.",
+                stacklevel=4,
+            )
 
     def _max_grad_norm(self) -> float | None:
         """The norm that each step clips the gradients to. None or at most 0 for no clipping."""
@@ -80,30 +113,6 @@ class FusedOptimizer(Optimizer):
         """Turns the partial norms of this process's gradients into those of all gradients."""
         return parts
 
-    def _check_group(self, group: dict[str, Any]) -> None:
-        """Refuses options that are out of range, or that the rule would have to ignore."""
-        name = type(self).__name__
-        _ranges.check(name, {key: group[key] for key in self.defaults})
-        for key in self._unsupported:
-            if group.get(key):
-                raise RuntimeError(
-                    f"{name} does not support {key}={group[key]}. Use a torch.optim class."
-                )
-        limit = self.defaults.get("max_grad_norm")
-        if "max_grad_norm" in self.defaults and group["max_grad_norm"] != limit:
-            warnings.warn(
-                f"a group has max_grad_norm={group['max_grad_norm']}, but {name} clips all groups "
-                f"together, as its constructor's max_grad_norm={limit} says.",
-                stacklevel=3,
-            )
-        for key in filter(group.__contains__, self._attributes):
-            if key != "capturable" and group[key] != getattr(self, key):  # torch's groups have that
-                warnings.warn(
-                    f"a group has {key}={group[key]}, but {name} has one {key} for all groups. "
-                    "Pass it to the constructor.",
-                    stacklevel=3,
-                )
-
     def step(self, closure: Callable[[], Any] | None = None, **retired: Any) -> Any:
         """Updates every parameter that has a gradient, and returns the closure's result."""
         for name, value in retired.items():
@@ -113,7 +122,7 @@ class FusedOptimizer(Optimizer):
             with torch.enable_grad():
                 loss = closure()
         update = self._with_grad_scaler(self._gradients.take())
-        options = [self._options(group) for group in self.param_groups]
+        options = [self.options_for(group) for group in self.param_groups]
         plan = self._current_plan(update)
         if not (update.skip is not None and update.skip.is_cpu and update.skip):
             plan.run(self, update, options)
@@ -140,11 +149,11 @@ class FusedOptimizer(Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
-            self._check_group({**self.defaults, **param_group})
+            self.check_group({**self.defaults, **param_group})
         super().add_param_group(param_group)
         if self.capturable:
             group = self.param_groups[-1]
-            device = runtime().scalar_device(self._rule, home_device(group["params"]))
+            device = runtime().scalar_device(self.rule.op, home_device(group["params"]))
             group["lr"] = torch.tensor(float(group["lr"]), dtype=torch.float32).to(device)
 
     def state_dict(self) -> dict[str, Any]:
@@ -164,10 +173,11 @@ class FusedOptimizer(Optimizer):
             _checkpoint.check_groups(saved["param_groups"], self.param_groups, self.defaults)
             groups = [{**self.defaults, **group} for group in saved["param_groups"]]
             for group in groups:
-                self._check_group(group)
+                self.check_group(group)
             saved = self._translate({**saved, "param_groups": groups})
             starts.update(_checkpoint.starting_steps(saved))
-            state.update(_checkpoint.restore(saved, self.param_groups, self._saved_slots()))
+            slots = [self._saved_slots(group) for group in saved["param_groups"]]
+            state.update(_checkpoint.restore(saved, self.param_groups, slots))
             return {**saved, "state": {}}
 
         def put_back(_: Optimizer) -> None:
@@ -186,7 +196,8 @@ class FusedOptimizer(Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        extra = {name: getattr(self, name) for name in (*self._attributes, "_group_steps")}
+        names = (*self._attributes, "master_weights", "_group_steps")
+        extra = {name: getattr(self, name) for name in names}
         return {**super().__getstate__(), **extra}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -198,10 +209,12 @@ class FusedOptimizer(Optimizer):
         """Brings another library's state dict into our layout. Its groups are private copies."""
         return saved
 
-    def _saved_slots(self) -> _checkpoint.Slots:
-        rule = RULES[self._rule]
-        optional = [*rule.slots, *[MASTER] * self.master_weights]
-        return _checkpoint.Slots(rule.slots, optional, rule.scalar)
+    def _saved_slots(self, group: dict[str, Any]) -> _checkpoint.Slots:
+        rule = self.rule_for(group)
+        return _checkpoint.Slots(rule.slots, [*rule.slots, *self._master_slot()], rule.scalar)
+
+    def _master_slot(self) -> list[str]:
+        return [MASTER] if self.master_weights else []
 
     def _master_groups(self) -> list[dict[str, Any]]:
         """NVIDIA's view of the masters: None for a parameter that has none."""
@@ -218,8 +231,11 @@ class FusedOptimizer(Optimizer):
         self._plan = None
 
     def _current_plan(self, update: Update) -> Plan:
-        slots = [self._slots(group) for group in self.param_groups]
-        basis = Basis(runtime(), self._rule, slots, update.grads.layout, self._gradients.targets())
+        rules = [
+            GroupRule(self.rule_for(group), self.slots_for(group), bool(group.get("maximize")))
+            for group in self.param_groups
+        ]
+        basis = Basis(runtime(), rules, update.grads.layout, self._gradients.targets())
         recount = self._keeps_group_step and not self._group_steps.are_current(self.param_groups)
         if self._plan is None or recount or not self._plan.holds(basis, self.state):
             self._plan = None
@@ -231,8 +247,8 @@ class FusedOptimizer(Optimizer):
         return self._plan
 
     def _refuse_unsupported(self, update: Update) -> None:
-        rule = RULES[self._rule]
-        if update.grads.survey.of_shards and (rule.by_channel or rule.scalar):
+        rules = map(self.rule_for, self.param_groups)
+        if update.grads.survey.of_shards and any(x.by_channel or x.scalar for x in rules):
             raise RuntimeError(
                 f"{type(self).__name__} needs each tensor whole, so it cannot take DTensors. Use "
                 "an element-wise optimizer, or FusedLAMB."
@@ -257,7 +273,7 @@ class FusedOptimizer(Optimizer):
 
     def _install_group_steps(self) -> None:
         params = (param for group in self.param_groups for param in group["params"])
-        device = runtime().scalar_device(self._rule, home_device(params))
+        device = runtime().scalar_device(self.rule.op, home_device(params))
         self._group_steps.install(self.param_groups, self.state, device)
 
     def _with_grad_scaler(self, update: Update) -> Update:
@@ -276,10 +292,16 @@ def is_sharded(optimizer: Optimizer) -> bool:
 
 
 def runs_on_engine(optimizer: Optimizer) -> bool:
-    """False too for a subclass with a step of its own, which may read `.grad` for itself."""
+    """False too for a subclass whose `step` does more than call ours, since it may read `.grad`."""
     if is_sharded(optimizer):  # it has no `.grad` to read
         return True
-    return inspect.unwrap(type(optimizer).step) is inspect.unwrap(FusedOptimizer.step)
+    return steps_on_engine(type(optimizer))
+
+
+def steps_on_engine(kind: type) -> bool:
+    return issubclass(kind, FusedOptimizer) and _overrides.only_calls(
+        FusedOptimizer, kind, kind.step
+    )
 
 
 def _refuse_retired(name: str, value: object) -> None:

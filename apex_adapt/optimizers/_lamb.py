@@ -7,20 +7,20 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ..dispatch.rules import LambOptions
-from ._engine import FusedOptimizer
+from ..dispatch.rules import RULES, LambOptions
+from ._builtin import BuiltInOptimizer
 
 _MAX_PARAM_NORM = 10  # in Ascend's trust ratio
 
 
-class FusedLAMB(FusedOptimizer):
+class FusedLAMB(BuiltInOptimizer):
     """Adam on clipped gradients, with each tensor's update scaled to that tensor's norm.
 
     A group without weight decay is not scaled, unless `use_nvlamb`. A `max_grad_norm` of None or 0
     turns clipping off.
     """
 
-    _rule = "lamb"
+    rule = RULES["lamb"]
     _attributes: ClassVar[tuple[str, ...]] = ("adam_w_mode", "set_grad_none", "use_nvlamb")
     _keeps_group_step = True
 
@@ -55,7 +55,7 @@ class FusedLAMB(FusedOptimizer):
         )
         super().__init__(params, defaults)
 
-    def _options(self, group: dict[str, Any]) -> LambOptions:
+    def options_for(self, group: dict[str, Any]) -> LambOptions:
         beta1, beta2 = group["betas"]
         return LambOptions(
             group["lr"],
@@ -114,10 +114,10 @@ class FusedMixedPrecisionLamb(FusedLAMB):
         self.param_groups[-1].setdefault("step", self._start)
 
 
-class _AscendLamb(FusedOptimizer):
-    _rule = "lamb"
+class _AscendLamb(BuiltInOptimizer):
+    rule = RULES["lamb"]
     _attributes: ClassVar[tuple[str, ...]] = ("adam",)
-    _unsupported = (*FusedOptimizer._unsupported, "bias_correction")
+    _unsupported = (*BuiltInOptimizer._unsupported, "bias_correction")
 
     def __init__(
         self,
@@ -131,7 +131,7 @@ class _AscendLamb(FusedOptimizer):
         self.adam = adam
         super().__init__(params, dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay))
 
-    def _options(self, group: dict[str, Any]) -> LambOptions:
+    def options_for(self, group: dict[str, Any]) -> LambOptions:
         beta1, beta2 = group["betas"]
         return LambOptions(
             group["lr"],

@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..dispatch.rules import NovoGradOptions
-from ._engine import FusedOptimizer
+from ..dispatch.rules import RULES, NovoGradOptions
+from ._builtin import BuiltInOptimizer
 
 
-class FusedNovoGrad(FusedOptimizer):
+class FusedNovoGrad(BuiltInOptimizer):
     """Adam with one second moment per tensor: `grad_norm`, a running norm of its gradient.
 
     `norm_type` is 2, or 0 for the max norm. `reg_inside_moment` is the paper's form, which
     normalizes and decays before the momentum.
     """
 
-    _rule = "novograd"
+    rule = RULES["novograd"]
     _attributes = ("moment_mode", "set_grad_none")
     _keeps_group_step = True
 
@@ -54,7 +54,7 @@ class FusedNovoGrad(FusedOptimizer):
         )
         super().__init__(params, defaults)
 
-    def _options(self, group: dict[str, Any]) -> NovoGradOptions:
+    def options_for(self, group: dict[str, Any]) -> NovoGradOptions:
         beta1, beta2 = group["betas"]
         return NovoGradOptions(
             group["lr"],

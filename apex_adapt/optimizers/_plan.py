@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from itertools import chain, compress
-from typing import TYPE_CHECKING, Any, Dict, Mapping, NamedTuple, Sequence
+from itertools import compress
+from typing import TYPE_CHECKING, Any, Callable, Dict, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -12,9 +12,10 @@ from torch import Tensor
 from ..combine._flat import packed_strides
 from ..dispatch._column import ABSENT, Column, Family
 from ..dispatch._router import Router, RuleRouter
-from ..dispatch._runtime import Runtime
+from ..dispatch._runtime import Runtime, home_device
 from ..dispatch._shards import join_sums, rows_by_spread
 from ..dispatch._walk import has_plain_storage, hold_same_values, same_objects, values_of
+from ..dispatch.rules import Rule
 from ._gradients import Update
 from ._steps import new_counter
 
@@ -37,12 +38,19 @@ def master_of(param: Tensor, entry: dict[str, Any]) -> Tensor:
     return entry[MASTER]
 
 
+class GroupRule(NamedTuple):
+    """How one parameter group is updated."""
+
+    rule: Rule
+    slots: Sequence[str]
+    maximize: bool
+
+
 class Basis(NamedTuple):
     """What a plan is made for. Equal bases, over untouched state, can share one."""
 
     runtime: Runtime
-    rule: str
-    slots: Sequence[Sequence[str]]  # per group
+    rules: Sequence[GroupRule]
     grad_layout: object
     targets: Mapping[str, Column]
 
@@ -55,10 +63,11 @@ class Plan:
     ) -> None:
         gradients, state = optimizer._gradients, optimizer.state
         params = gradients.params
-        self._basis, self._update = basis, RuleRouter(basis.rule, gradients.groups)
-        rule = self._update.rule
+        self._basis = basis
+        self._parts = _parts(basis.rules, gradients.groups, home_device(params))
+        widths = [basis.rules[group].rule.sums for group in gradients.groups]
 
-        tensors = _state_tensors(optimizer, basis, rows, rule.scalar)
+        tensors = _state_tensors(optimizer, basis, rows)
         self._state = {name: Column.of(family.aliases(x), family) for name, x in tensors.items()}
         for name, column in self._state.items():
             for row in column.present():
@@ -67,14 +76,15 @@ class Plan:
         if MASTER in self._columns:
             self._columns.update(_behind_masters(self._columns.pop(MASTER), basis.targets))
 
-        self._sums = _PerParameter(params, rule.sums)
+        self._sums = _PerParameter(params, max(widths, default=0))
         self._spreads = [
             (spread, torch.tensor(members, device=params[members[0]].device))
-            for spread, members in (rows_by_spread(params) if rule.sums else {}).items()
+            for spread, members in (rows_by_spread(params) if any(widths) else {}).items()
             if spread
         ]
-        if rule.sums:
-            self._columns["sums"] = Column.of(self._sums.rows())
+        if any(widths):
+            sums = zip(self._sums.rows(), widths)
+            self._columns["sums"] = Column.of(x[:width] if width else ABSENT for x, width in sums)
         self._records = _PerParameter(params, len(optimizer._records))
         if optimizer._records:
             records = self._records.rows()
@@ -97,19 +107,26 @@ class Plan:
         )
 
     def run(self, optimizer: FusedOptimizer, update: Update, options: Sequence[Any]) -> None:
-        def join() -> None:
-            for sums in self._sums.matrices:
-                join_sums(sums, self._spreads)
-                optimizer._join_sums(sums)
-
-        launches = list(self._update.launches({"grad": update.grads, **self._columns}))
+        columns = {"grad": update.grads, **self._columns}
+        routes = [list(part.router.launches(columns)) for part in self._parts]
         max_norm = optimizer._max_grad_norm()
         if max_norm is not None and 0 < max_norm < math.inf:
             update = optimizer._gradients.clipped(update, max_norm, optimizer._join_norms)
         for launch in self._count.launches({"x": self._counters}):
             launch.backend.count_steps(launch.tables, launch.place(update.skip))
-        between_passes = join if self._spreads or optimizer._is_sharded() else None
-        self._update.run(launches, options, update.factor, update.skip, between_passes)
+        calls = [
+            (part.router, launches, *part.arguments(options, update.factor))
+            for part, launches in zip(self._parts, routes)
+        ]
+        joins = bool(self._sums.matrices and (self._spreads or optimizer._is_sharded()))
+        if joins:
+            for router, launches, own, factor in calls:
+                router.measure(launches, own, factor)
+            for sums in self._sums.matrices:
+                join_sums(sums, self._spreads)
+                optimizer._join_sums(sums)
+        for router, launches, own, factor in calls:
+            router.run(launches, own, factor, update.skip, measured=joins)
 
         for sums, records in zip(self._sums.matrices, self._records.matrices):
             new = optimizer._record(sums)
@@ -120,6 +137,37 @@ class Plan:
     def _entries(self, state: State) -> list[dict[str, Any]]:
         """The parameters' state, without whatever else a client keeps there."""
         return list(compress(state.values(), self._is_entry))
+
+
+class _Part(NamedTuple):
+    """The groups that share a rule and a direction, and so are updated together."""
+
+    router: RuleRouter
+    groups: list[int]
+    minus_one: Tensor | None  # with `maximize`, the factor of unscaled gradients
+
+    def arguments(
+        self, options: Sequence[Any], factor: Tensor | None
+    ) -> tuple[list[Any], Tensor | None]:
+        """These groups' options, and the factor of their gradients."""
+        if self.minus_one is not None:
+            factor = self.minus_one if factor is None else -factor
+        return list(map(options.__getitem__, self.groups)), factor
+
+
+def _parts(
+    rules: Sequence[GroupRule], group_of_row: Sequence[int], device: torch.device
+) -> list[_Part]:
+    members: dict[tuple[Rule, bool], list[int]] = {}
+    for group, (rule, _, maximize) in enumerate(rules):
+        members.setdefault((rule, maximize), []).append(group)
+    parts = []
+    for (rule, maximize), groups in members.items():
+        places = {group: place for place, group in enumerate(groups)}
+        router = RuleRouter(rule, list(map(places.get, group_of_row)))
+        minus_one = torch.full((), -1, dtype=torch.float32, device=device) if maximize else None
+        parts.append(_Part(router, groups, minus_one))
+    return parts
 
 
 class _PerParameter:
@@ -138,22 +186,22 @@ class _PerParameter:
 
 
 def _state_tensors(
-    optimizer: FusedOptimizer, basis: Basis, rows: Sequence[int], scalar: str | None
+    optimizer: FusedOptimizer, basis: Basis, rows: Sequence[int]
 ) -> dict[str, list[Tensor]]:
     gradients = optimizer._gradients
-    extras = [scalar, MASTER if optimizer.master_weights else None]
-    names = chain(["step"], *basis.slots, filter(None, extras))
-    tensors = {name: [ABSENT] * len(gradients.params) for name in names}
+    names = ["step", *(name for rule, slots, _ in basis.rules for name in (*slots, rule.scalar))]
+    names += optimizer._master_slot()
+    tensors = {name: [ABSENT] * len(gradients.params) for name in dict.fromkeys(names) if name}
     for row in rows:
         param, group = gradients.params[row], gradients.groups[row]
-        slots = basis.slots[group]
-        if not slots:
+        rule, slots, _ = basis.rules[group]
+        if rule.slots and not slots:  # as torch's SGD without momentum, it keeps nothing
             continue
         entry = optimizer.state[param]
         count = entry.get("step", 0)
-        if slots[0] in entry and "step" not in entry:  # it has had the group's steps, or one
+        if slots and slots[0] in entry and "step" not in entry:  # it has had the group's, or one
             count = int(optimizer.param_groups[group].get("step", 1))
-        device = basis.runtime.scalar_device(basis.rule, param.device)
+        device = basis.runtime.scalar_device(rule.op, param.device)
         tensors["step"][row] = new_counter(count, device)
         if optimizer.master_weights and param.element_size() < 4:
             master_of(param, entry)
@@ -161,11 +209,21 @@ def _state_tensors(
         for name in slots:
             buffers = gradients.state_buffers(name)
             home = ABSENT if buffers is None else buffers.views[row]
-            tensors[name][row] = _slot(entry.get(name), param, home)
-        if scalar:
-            value = entry[scalar] if scalar in entry else torch.zeros((), device=param.device)
-            tensors[scalar][row] = value.to(param.device, state_dtype(param.dtype)).reshape(())
+            existing = entry.get(name)
+            if existing is None and name in rule.initial:
+                existing = _initial(rule.initial[name], entry.get(MASTER, param))
+            tensors[name][row] = _slot(existing, param, home)
+        if rule.scalar:
+            value = entry.get(rule.scalar, torch.zeros((), device=param.device))
+            tensors[rule.scalar][row] = value.to(param.device, state_dtype(param.dtype)).reshape(())
     return tensors
+
+
+def _initial(value: float | Callable[[Tensor], Tensor], param: Tensor) -> Tensor:
+    dtype = state_dtype(param.dtype)
+    if callable(value):
+        return value(param.detach().to(dtype, copy=True))
+    return torch.full_like(param, value, dtype=dtype)
 
 
 def _behind_masters(masters: Column, targets: Mapping[str, Column]) -> dict[str, Column]:

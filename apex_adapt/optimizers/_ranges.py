@@ -1,4 +1,4 @@
-"""The range of each hyperparameter. A name means the same in every optimizer."""
+"""The range of each hyperparameter. A name means the same in every built-in optimizer."""
 
 from __future__ import annotations
 
@@ -25,9 +25,12 @@ _RANGES: dict[str, _Range] = {
     "bias_correction": ("a bool (pass betas by keyword)", lambda x: 0 <= x <= 1),
 }
 
+UNIVERSAL = ("lr", "eps", "weight_decay", "max_grad_norm")
+"""The names that have these ranges in anyone's optimizer."""
+
 
 def check(optimizer: str, options: Mapping[str, Any]) -> None:
-    if options["lr"] is None:
+    if options.get("lr", 0) is None:
         raise ValueError(f"{optimizer} needs lr, as an argument or in every parameter group")
     for name, value in options.items():
         if name in _RANGES:

@@ -6,22 +6,22 @@ from typing import Any, Sequence
 
 from torch import Tensor
 
-from ..dispatch.rules import RmspropOptions
+from ..dispatch.rules import RULES, RmspropOptions
+from ._builtin import BuiltInOptimizer
 from ._checkpoint import Slots
-from ._engine import FusedOptimizer
 
 
-class _Rmsprop(FusedOptimizer):
-    _rule = "rmsprop"
+class _Rmsprop(BuiltInOptimizer):
+    rule = RULES["rmsprop"]
 
-    def _slots(self, group: dict[str, Any]) -> Sequence[str]:
+    def slots_for(self, group: dict[str, Any]) -> Sequence[str]:
         needed = True, group["momentum"], group["centered"]
-        return [slot for slot, is_needed in zip(super()._slots(group), needed) if is_needed]
+        return [slot for slot, is_needed in zip(super().slots_for(group), needed) if is_needed]
 
-    def _saved_slots(self) -> Slots:
-        return super()._saved_slots()._replace(required=["square_avg"])
+    def _saved_slots(self, group: dict[str, Any]) -> Slots:
+        return super()._saved_slots(group)._replace(required=["square_avg"])
 
-    def _options(self, group: dict[str, Any]) -> RmspropOptions:
+    def options_for(self, group: dict[str, Any]) -> RmspropOptions:
         return RmspropOptions(
             group["lr"],
             group["alpha"],
@@ -74,8 +74,8 @@ class FusedRMSpropTF(_Rmsprop):
         )
         super().__init__(params, {**defaults, **modes})
 
-    def _options(self, group: dict[str, Any]) -> RmspropOptions:
-        options = super()._options(group)
+    def options_for(self, group: dict[str, Any]) -> RmspropOptions:
+        options = super().options_for(group)
         return options._replace(
             eps_inside_sqrt=True,
             decoupled=bool(group["decoupled_decay"]),

@@ -6,18 +6,18 @@ from typing import Any, Sequence
 
 from torch import Tensor
 
-from ..dispatch.rules import SgdOptions
-from ._engine import FusedOptimizer
+from ..dispatch.rules import RULES, SgdOptions
+from ._builtin import BuiltInOptimizer
 
 
-class FusedSGD(FusedOptimizer):
+class FusedSGD(BuiltInOptimizer):
     """`torch.optim.SGD`'s rule, with an fp32 momentum buffer even for 16-bit parameters.
 
     `wd_after_momentum` keeps weight decay out of the buffer. `materialize_master_grads=False`
     asks amp for `defer_unscale` wherever there are master weights.
     """
 
-    _rule = "sgd"
+    rule = RULES["sgd"]
     _attributes = ("wd_after_momentum", "materialize_master_grads", "set_grad_none")
 
     def __init__(
@@ -52,10 +52,10 @@ class FusedSGD(FusedOptimizer):
                 del saved["state"][key]
         return saved
 
-    def _slots(self, group: dict[str, Any]) -> Sequence[str]:
-        return super()._slots(group) if group["momentum"] else ()
+    def slots_for(self, group: dict[str, Any]) -> Sequence[str]:
+        return super().slots_for(group) if group["momentum"] else ()
 
-    def _options(self, group: dict[str, Any]) -> SgdOptions:
+    def options_for(self, group: dict[str, Any]) -> SgdOptions:
         return SgdOptions(
             group["lr"],
             group["momentum"],
@@ -65,8 +65,8 @@ class FusedSGD(FusedOptimizer):
             bool(self.wd_after_momentum),
         )
 
-    def _check_group(self, group: dict[str, Any]) -> None:
-        super()._check_group(group)
+    def check_group(self, group: dict[str, Any]) -> None:
+        super().check_group(group)
         if group["nesterov"] and (not group["momentum"] or group["dampening"]):
             raise ValueError("nesterov needs a momentum above 0 and a dampening of 0")
 

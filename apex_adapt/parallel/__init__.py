@@ -1,7 +1,7 @@
 """Training on many devices, over `torch.distributed`. docs/parallel.md compares the schemes."""
 
 from ._ddp import DistributedDataParallel
-from ._distributed_fused import DistributedFusedAdam, DistributedFusedLAMB
+from ._distributed_fused import DistributedFusedAdam, DistributedFusedLAMB, sharded
 from ._group import create_syncbn_process_group, init_process_group
 from ._larc import LARC
 from ._reducer import Reducer, flat_dist_call
@@ -18,4 +18,5 @@ __all__ = [
     "create_syncbn_process_group",
     "flat_dist_call",
     "init_process_group",
+    "sharded",
 ]

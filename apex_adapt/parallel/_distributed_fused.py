@@ -12,7 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..combine._ranks import Group, require_group
-from ..optimizers import FusedAdam, FusedLAMB
+from ..optimizers import FusedAdam, FusedLAMB, FusedOptimizer
+from ..optimizers._engine import steps_on_engine
 from ._sharded import ShardedOptimizer
 from ._shards import Sharding
 
@@ -161,6 +162,39 @@ class DistributedFusedLAMB(ShardedOptimizer, FusedLAMB):
         if grad_scaler is None and self.global_scale is not None and "found_inf" not in vars(self):
             self.unscale_grads(inv_scale=1 / self.global_scale)
         super()._unscale_for_step(grad_scaler)
+
+
+def sharded(optimizer_class: type[FusedOptimizer]) -> type[ShardedOptimizer]:
+    """A subclass of a fused optimizer that is sharded over the ranks, as `DistributedFusedAdam` is.
+
+    It takes the arguments of `optimizer_class`, and the keywords `process_group` and
+    `bucket_cap_mb`. Each 16-bit parameter gets an fp32 master.
+    """
+    if not (isinstance(optimizer_class, type) and steps_on_engine(optimizer_class)):
+        raise TypeError(
+            "sharded() takes a subclass of optimizers.FusedOptimizer that leaves `step` to the "
+            f"engine; got {optimizer_class!r}"
+        )
+
+    class Sharded(ShardedOptimizer, optimizer_class):  # type: ignore[misc,valid-type]
+        def __init__(
+            self, *args: Any, process_group: Group = None, bucket_cap_mb: float = 100.0, **kw: Any
+        ) -> None:
+            super().__init__(*args, **kw)
+            self.master_weights = True
+            groups, buffers = _groups(self, process_group, None, None), _buffers(bucket_cap_mb, 2)
+            self._shard(Sharding(*groups, True, True, None, *buffers))
+
+        def check_group(self, group: dict[str, Any]) -> None:
+            super().check_group(group)
+            if self._records or not self.rule_for(group).can_be_cut:
+                raise ValueError(
+                    f"{optimizer_class.__name__} needs each tensor whole, so its state cannot be "
+                    "sharded. Use it as it is, with DistributedDataParallel."
+                )
+
+    Sharded.__name__ = Sharded.__qualname__ = f"Sharded{optimizer_class.__name__}"
+    return Sharded
 
 
 def _check_unused(

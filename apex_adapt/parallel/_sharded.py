@@ -191,7 +191,7 @@ class ShardedOptimizer(FusedOptimizer):
 
     def _translate(self, saved: dict[str, Any]) -> dict[str, Any]:
         shards, steps = self._exchange.shards, saved["state"].get("step")
-        names = {*self._slots(self.param_groups[0]), MASTER}
+        names = {MASTER}.union(*(self.rule_for(group).slots for group in saved["param_groups"]))
         state = {}
         keys = (key for group in saved["param_groups"] for key in group["params"])
         for row, key in enumerate(keys):

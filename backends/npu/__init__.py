@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from apex_adapt.dispatch import Backend, ScalePolicy, Table
-from apex_adapt.dispatch.rules import RULES, Rule
+from apex_adapt.dispatch.rules import Rule
 
 from .. import _ascend_setup, _native
 from ..reference import ReferenceBackend
@@ -27,10 +27,11 @@ class NpuBackend(NpuLayers, Backend):
 
     device_type = "npu"
     host_scalars = True
-    rules = tuple(RULES)
+    rules = ("adam",)
+    runs_torch_forms = True
 
     def __init__(self) -> None:
-        self._on_host = ReferenceBackend()
+        self._reference = ReferenceBackend()
         self._extension: tuple[Any, str | None] | None = None
 
     def hardware(self) -> Mapping[str, object] | None:
@@ -119,10 +120,10 @@ class NpuBackend(NpuLayers, Backend):
             flag, loss = torch.stack([found_inf, loss.float()]).cpu()
         if flag:
             found_inf.zero_()
-        return self._on_host.update_scale(state, policy, flag, loss)
+        return self._reference.update_scale(state, policy, flag, loss)
 
     def count_steps(self, tables: Sequence[Table], skip: Tensor | None) -> None:
-        self._on_host.count_steps(tables, skip)
+        self._reference.count_steps(tables, skip)
 
     def adopt_weights(self, tables: Sequence[Table]) -> None:
         _rules.adopt_weights(tables)
@@ -141,7 +142,9 @@ class NpuBackend(NpuLayers, Backend):
         factor: Tensor | None,
         skip: Tensor | None,
     ) -> None:
-        if not skip:
+        if rule.whole_tensor:  # a run has lost the shapes
+            self._reference.update(rule, tables, groups, factor, skip)
+        elif not skip:
             _rules.update(rule, tables, groups, factor)
             _mark_written(rule.name, tables)
 

@@ -1,6 +1,6 @@
 """Update rules on whole runs.
 
-A rule of `reference` serves here as it is, on lists of one run. It needs code of its own only
+A rule's torch form serves here as it is, on lists of one run. It needs code of its own only
 where torch_npu has a fused kernel for it. That of SGD needs momentum, and not every CANN has it.
 """
 
@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 
 from apex_adapt.dispatch import Table
-from apex_adapt.dispatch.rules import AdamOptions, Rule
+from apex_adapt.dispatch.rules import RULES, TORCH_RULE, AdamOptions, Rule
 
 from ..reference import _passes
-from ..reference import _rules as plain
 from ..reference._batches import Batch
 from . import _chip
 from ._runs import Members, runs, suits_fused_kernels
@@ -36,8 +35,8 @@ def measure(
                 run["param"] = _passes.adopted(run["param"], run["weight"])
             grad, state = _operands(run, factor)
             group, step = keys[rows[0]]
-            options = _with_eps(groups[group])
-            order, terms = plain.terms_of(rule)(state["param"], grad, state, step, options)
+            options = _with_eps(rule, groups[group])
+            order, terms = rule.terms(state["param"], grad, state, step, options)
             members = Members([params[row] for row in rows])
             norms = [norm for x in terms for norm in torch._foreach_norm(members.flat(*x), order)]
             found = torch.stack(norms).view(len(terms), -1).t().contiguous()
@@ -49,7 +48,7 @@ def update(
     rule: Rule, tables: Sequence[Table], groups: Sequence[Any], factor: Tensor | None
 ) -> None:
     """Calls the rule once per run of rows with the same options and step count."""
-    apply: Callable[..., None] = adam if rule.name == "adam" else plain.update_of(rule)
+    apply: Callable[..., None] = adam if rule.op == "adam" else rule.update
     for table in tables:
         keys, params = _passes.keys_of(table), table.tensors("param")
         per_row = _passes.per_row_columns(rule, table) if rule.sums else []
@@ -58,7 +57,7 @@ def update(
                 _adopt(run["param"], run["weight"])
             grad, state = _operands(run, factor)
             group, step = keys[rows[0]]
-            options, more = _with_eps(groups[group]), {}
+            options, more = _with_eps(rule, groups[group]), {}
             if rule.sums:
                 scale = _passes.advance(rule, per_row, rows, step, options)
                 spread = Members([params[row] for row in rows]).spread(scale, grad[0].numel())
@@ -66,6 +65,9 @@ def update(
             if rule.by_channel:
                 more["shaped"] = Members([params[row] for row in rows]).shaped
             apply(state["param"], grad, state, step, options, **more)
+            if rule.op == TORCH_RULE:  # unlike ours, it need not have left zeros as zeros
+                written = [state[role][0] for role in ("param", *rule.slots) if role in state]
+                Members([params[row] for row in rows]).clear_padding(written)
             for role, (result,) in state.items():
                 if result is not run.get(role, result):
                     run[role].copy_(result.view(run[role].shape))
@@ -83,7 +85,7 @@ def adam(p: list[Tensor], g: list[Tensor], state: Batch, step: int, o: AdamOptio
     """Both kernels always correct the bias and decouple the decay."""
     m, v = state["exp_avg"], state["exp_avg_sq"]
     if not o.bias_correction:
-        plain.adam(p, g, state, step, o)
+        RULES["adam"].update(p, g, state, step, o)
         return
     lr, decay = float(o.lr), o.weight_decay
     if decay and not o.decoupled:
@@ -108,8 +110,8 @@ def adam(p: list[Tensor], g: list[Tensor], state: Batch, step: int, o: AdamOptio
         )
 
 
-def _with_eps(options: Any) -> Any:
-    too_small = getattr(options, "eps", 1) < _SMALLEST_EPS
+def _with_eps(rule: Rule, options: Any) -> Any:
+    too_small = rule.op != TORCH_RULE and getattr(options, "eps", 1) < _SMALLEST_EPS
     return options._replace(eps=_SMALLEST_EPS) if too_small else options
 
 

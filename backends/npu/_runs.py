@@ -44,6 +44,13 @@ class Members:
             for x, row in zip(tensors, self.flat(*runs))
         ]
 
+    def clear_padding(self, runs: list[Tensor]) -> None:
+        ends = tuple(at + x.numel() for x, at in zip(self._tensors, self._starts))
+        padding = _padding(tuple(self._starts), ends, runs[0].device)
+        if padding is not None:
+            for run in runs:
+                run.index_fill_(0, padding, 0)
+
     def spread(self, values: Tensor, length: int) -> Tensor:
         """Each row's value on each of its elements, in two launches for any number of rows."""
         if len(self._starts) == 1:
@@ -59,6 +66,13 @@ def _blocks(starts: tuple[int, ...], length: int, device: torch.device) -> tuple
     places = torch.arange(0, length, block, device="cpu")
     owners = torch.bucketize(places, torch.tensor(starts, device="cpu"), right=True) - 1
     return owners.int().to(device), block
+
+
+@lru_cache(maxsize=1024)
+def _padding(starts: tuple[int, ...], ends: tuple[int, ...], device: torch.device) -> Tensor | None:
+    """The places between the rows, if there are any."""
+    places = [at for end, start in zip(ends, starts[1:]) for at in range(end, start)]
+    return torch.tensor(places, device="cpu").to(device) if places else None
 
 
 def suits_fused_kernels(tensor: Tensor) -> bool:

@@ -7,15 +7,16 @@ It decides on the host whether to skip, which costs one sync per step.
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any, Sequence
 
 import torch
 from torch import Tensor
 
 from apex_adapt.dispatch import Backend, ScalePolicy, Table
-from apex_adapt.dispatch.rules import RULES, Rule
+from apex_adapt.dispatch.rules import Rule
 
-from . import _passes, _rules
+from . import _passes, _whole
 from ._batches import Batch, batches, store, values, widen
 from ._layers import ReferenceLayers
 
@@ -25,7 +26,7 @@ __all__ = ["ReferenceBackend"]
 class ReferenceBackend(ReferenceLayers, Backend):
     priority = 0
     host_scalars = True
-    rules = tuple(RULES)
+    runs_torch_forms = True
 
     def __init__(self) -> None:
         self.device_type = _accelerator() or "cpu"
@@ -127,7 +128,7 @@ class ReferenceBackend(ReferenceLayers, Backend):
                 if "weight" in table:
                     params = list(map(_passes.adopted, params, batch["weight"]))
                 grads = _times(widen(batch["grad"]), factor)
-                order, terms = _rules.terms_of(rule)(params, grads, batch, step, groups[group])
+                order, terms = rule.terms(params, grads, batch, step, groups[group])
                 norms = torch.stack([torch.stack(torch._foreach_norm(x, order)) for x in terms], 1)
                 if order == 2:
                     torch._foreach_add_(batch["sums"], norms.square().unbind())
@@ -146,12 +147,17 @@ class ReferenceBackend(ReferenceLayers, Backend):
         for table in () if skip else tables:
             keys = _passes.keys_of(table)
             scales = {"scale": _passes.scales(rule, table, keys, groups)} if rule.sums else {}
-            for (group, step), batch in batches(table, keys, scales, split=not rule.by_channel):
+            if rule.whole_tensor:
+                parts, apply = _whole.batches(table, keys), partial(_whole.apply, rule)
+            else:
+                parts = batches(table, keys, scales, split=not rule.by_channel)
+                apply = partial(rule.update)
+            for (group, step), batch in parts:
                 if "weight" in table:
                     _adopt(batch)
                 params = widen(batch["param"])
                 grads = _times(widen(batch["grad"]), factor)
-                _rules.update_of(rule)(params, grads, batch, step, groups[group])
+                apply(params, grads, batch, step, groups[group])
                 store(batch["param"], params)
                 if "weight" in table:
                     store(batch["weight"], params)

@@ -10,8 +10,6 @@ from torch import Tensor
 from apex_adapt.dispatch import Table
 from apex_adapt.dispatch.rules import Rule
 
-from . import _rules
-
 Key = Tuple[int, int]
 
 
@@ -46,7 +44,7 @@ def advance(
 ) -> Tensor:
     """Returns the `scale` of each of `rows`, which also becomes any scalar of the rule."""
     picked = [[column[row] for row in rows] for column in columns]
-    scale = _rules.scale_of(rule)(*map(torch.stack, picked), step, options)
+    scale = rule.scale(*map(torch.stack, picked), step, options)
     if rule.scalar:
         torch._foreach_copy_(picked[1], scale.unbind())
     return scale

@@ -1,39 +1,28 @@
-"""The update rules in torch. Each changes `p` and its state in place, and only reads `g`.
-
-A rule with sums has two more functions. `<rule>_terms` changes nothing, and returns an order and
-the tensors whose norms make the sums. `<rule>_scale` turns the stacked sums (and scalars) into one
-number per tensor, which the rule then finds in `state["scale"]`.
-"""
+"""The rules in torch, as `Rule` specifies them: `p` is the parameters, and `g` their gradients."""
 
 from __future__ import annotations
 
 import math
-from typing import Any, Callable, List, Tuple
+from typing import Any, Callable
 
 import torch
 from torch import Tensor
 
-from apex_adapt.dispatch import rules
-
-from ._batches import Batch
-
-Tensors = List[Tensor]
-Terms = Tuple[float, List[Tensors]]
-
-
-def update_of(rule: rules.Rule) -> Callable[..., None]:
-    return globals()[rule.name]
-
-
-def terms_of(rule: rules.Rule) -> Callable[..., Terms]:
-    return globals()[f"{rule.name}_terms"]
+from ._options import (
+    AdadeltaOptions,
+    AdagradOptions,
+    AdamOptions,
+    AdamPOptions,
+    BertAdamOptions,
+    LambOptions,
+    NovoGradOptions,
+    RmspropOptions,
+    SgdOptions,
+)
+from ._rule import State, Tensors, Terms
 
 
-def scale_of(rule: rules.Rule) -> Callable[..., Tensor]:
-    return globals()[f"{rule.name}_scale"]
-
-
-def adam(p: Tensors, g: Tensors, state: Batch, step: int, o: rules.AdamOptions) -> None:
+def adam(p: Tensors, g: Tensors, state: State, step: int, o: AdamOptions) -> None:
     m, v, lr = state["exp_avg"], state["exp_avg_sq"], float(o.lr)
     c1, c2 = _biases(o, step) if o.bias_correction else (1, 1)
     g = _decay(g, p, o, lr)
@@ -45,14 +34,11 @@ def adam(p: Tensors, g: Tensors, state: Batch, step: int, o: rules.AdamOptions) 
     torch._foreach_addcdiv_(p, m, _root(v, o.eps, c2), value=-lr / c1)
 
 
-amsgrad = adam
-
-
-def bert_adam(p: Tensors, g: Tensors, state: Batch, step: int, o: rules.BertAdamOptions) -> None:
+def bert_adam(p: Tensors, g: Tensors, state: State, step: int, o: BertAdamOptions) -> None:
     adam(p, g, state, step, as_adam(o, step))
 
 
-def as_adam(o: rules.BertAdamOptions, step: int) -> rules.AdamOptions:
+def as_adam(o: BertAdamOptions, step: int) -> AdamOptions:
     x = (step - 1) / o.total_steps
     if o.total_steps < 0:
         rate = 1.0
@@ -62,10 +48,10 @@ def as_adam(o: rules.BertAdamOptions, step: int) -> rules.AdamOptions:
         linear, cosine = max((x - 1) / (o.warmup - 1), 0), (1 + math.cos(math.pi * x)) / 2
         rate = (linear, 1, cosine, math.sqrt(max(1 - x, 0)))[o.schedule]
     lr = float(o.lr) * rate
-    return rules.AdamOptions(lr, o.beta1, o.beta2, o.eps, o.weight_decay, True, False)
+    return AdamOptions(lr, o.beta1, o.beta2, o.eps, o.weight_decay, True, False)
 
 
-def sgd(p: Tensors, g: Tensors, state: Batch, step: int, o: rules.SgdOptions) -> None:
+def sgd(p: Tensors, g: Tensors, state: State, step: int, o: SgdOptions) -> None:
     if not o.decay_after_momentum:
         g = _plus(g, p, o.weight_decay)
     if o.momentum:
@@ -80,13 +66,13 @@ def sgd(p: Tensors, g: Tensors, state: Batch, step: int, o: rules.SgdOptions) ->
     torch._foreach_add_(p, g, alpha=-float(o.lr))
 
 
-def adagrad(p: Tensors, g: Tensors, state: Batch, step: int, o: rules.AdagradOptions) -> None:
+def adagrad(p: Tensors, g: Tensors, state: State, step: int, o: AdagradOptions) -> None:
     g = _decay(g, p, o, float(o.lr))
     torch._foreach_addcmul_(state["sum"], g, g)
     torch._foreach_addcdiv_(p, g, _root(state["sum"], o.eps), value=-float(o.lr))
 
 
-def adadelta(p: Tensors, g: Tensors, state: Batch, step: int, o: rules.AdadeltaOptions) -> None:
+def adadelta(p: Tensors, g: Tensors, state: State, step: int, o: AdadeltaOptions) -> None:
     g = _plus(g, p, o.weight_decay)
     _average_squares(state["square_avg"], g, o.rho)
     delta = list(torch._foreach_add(state["acc_delta"], o.eps))
@@ -97,7 +83,7 @@ def adadelta(p: Tensors, g: Tensors, state: Batch, step: int, o: rules.AdadeltaO
     torch._foreach_add_(p, delta, alpha=-float(o.lr))
 
 
-def rmsprop(p: Tensors, g: Tensors, state: Batch, step: int, o: rules.RmspropOptions) -> None:
+def rmsprop(p: Tensors, g: Tensors, state: State, step: int, o: RmspropOptions) -> None:
     variance, lr = state["square_avg"], float(o.lr)
     g = _decay(g, p, o, 1)
     _average_squares(variance, g, o.alpha)
@@ -120,18 +106,18 @@ def rmsprop(p: Tensors, g: Tensors, state: Batch, step: int, o: rules.RmspropOpt
         torch._foreach_addcdiv_(p, g, divisor, value=-lr)
 
 
-def lamb(p: Tensors, g: Tensors, state: Batch, step: int, o: rules.LambOptions) -> None:
+def lamb(p: Tensors, g: Tensors, state: State, step: int, o: LambOptions) -> None:
     update = _lamb_update(p, g, state["exp_avg"], state["exp_avg_sq"], step, o)
     torch._foreach_mul_(update, state["scale"])
     torch._foreach_add_(p, update, alpha=-float(o.lr))
 
 
-def lamb_terms(p: Tensors, g: Tensors, state: Batch, step: int, o: rules.LambOptions) -> Terms:
+def lamb_terms(p: Tensors, g: Tensors, state: State, step: int, o: LambOptions) -> Terms:
     m, v = (list(torch._foreach_mul(state[slot], 1)) for slot in ("exp_avg", "exp_avg_sq"))
     return 2, [p, _lamb_update(p, g, m, v, step, o)]
 
 
-def lamb_scale(sums: Tensor, step: int, o: rules.LambOptions) -> Tensor:
+def lamb_scale(sums: Tensor, step: int, o: LambOptions) -> Tensor:
     if not o.adapts:
         return sums.new_ones(len(sums))
     param, update = sums.sqrt().masked_fill_((sums == 0).any(1, keepdim=True), 1).unbind(1)
@@ -139,7 +125,7 @@ def lamb_scale(sums: Tensor, step: int, o: rules.LambOptions) -> Tensor:
 
 
 def _lamb_update(
-    p: Tensors, g: Tensors, m: Tensors, v: Tensors, step: int, o: rules.LambOptions
+    p: Tensors, g: Tensors, m: Tensors, v: Tensors, step: int, o: LambOptions
 ) -> Tensors:
     c1, c2 = _biases(o, step) if o.bias_correction else (1, 1)
     g = g if o.decoupled else _plus(g, p, o.weight_decay)
@@ -151,7 +137,7 @@ def _lamb_update(
     return update
 
 
-def novograd(p: Tensors, g: Tensors, state: Batch, step: int, o: rules.NovoGradOptions) -> None:
+def novograd(p: Tensors, g: Tensors, state: State, step: int, o: NovoGradOptions) -> None:
     m, lr, gain = state["exp_avg"], float(o.lr), None if o.grad_averaging else 1
     c1, c2 = _biases(o, step) if o.bias_correction else (1, 1)
     divisor = torch._foreach_div(state["scale"], math.sqrt(c2))
@@ -165,13 +151,11 @@ def novograd(p: Tensors, g: Tensors, state: Batch, step: int, o: rules.NovoGradO
         torch._foreach_add_(p, torch._foreach_div(m, divisor), alpha=-lr / c1)
 
 
-def novograd_terms(
-    p: Tensors, g: Tensors, state: Batch, step: int, o: rules.NovoGradOptions
-) -> Terms:
+def novograd_terms(p: Tensors, g: Tensors, state: State, step: int, o: NovoGradOptions) -> Terms:
     return math.inf if o.uses_max_norm else 2, [g]
 
 
-def novograd_scale(sums: Tensor, norm: Tensor, step: int, o: rules.NovoGradOptions) -> Tensor:
+def novograd_scale(sums: Tensor, norm: Tensor, step: int, o: NovoGradOptions) -> Tensor:
     mean = sums.view(-1)
     if step > 1 or o.init_zero:
         mean = o.beta2 * (norm if o.uses_max_norm else norm * norm) + (1 - o.beta2) * mean
@@ -181,9 +165,9 @@ def novograd_scale(sums: Tensor, norm: Tensor, step: int, o: rules.NovoGradOptio
 def adamp(
     p: Tensors,
     g: Tensors,
-    state: Batch,
+    state: State,
     step: int,
-    o: rules.AdamPOptions,
+    o: AdamPOptions,
     shaped: Callable[[Tensors], Tensors] = list,
 ) -> None:
     """`shaped` turns a list into views with the parameters' own shapes."""
@@ -201,7 +185,7 @@ def adamp(
     torch._foreach_add_(p, update, alpha=-float(o.lr))
 
 
-def _project(p: Tensor, g: Tensor, update: Tensor, o: rules.AdamPOptions) -> None:
+def _project(p: Tensor, g: Tensor, update: Tensor, o: AdamPOptions) -> None:
     """Where `g` is nearly orthogonal to `p`, takes `p`'s direction and most decay off `update`."""
     within = tuple(range(1, p.dim()))
     pairs = (g, p), (g, g), (p, p), (p, update)

@@ -1,7 +1,6 @@
-"""The update rules: the options and the state of each.
+"""The options of each rule, for one parameter group. `lr` may be a 0-d tensor.
 
-Options are per parameter group, and `lr` may be a 0-d tensor. `backends/reference/_rules.py` has
-each rule's maths in torch, and `csrc_common/rules.h` in C++, where fields are taken in this order.
+The classes of `csrc_common/rules.h` take the fields in this order.
 """
 
 from __future__ import annotations
@@ -9,23 +8,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from torch import Tensor
-
-
-class Rule(NamedTuple):
-    name: str
-    """Also its name as an op, in profiles and in `explain`."""
-
-    slots: tuple[str, ...]
-    """The roles of its fp32 state, shaped like the parameter. Options may leave some out."""
-
-    sums: int = 0
-    """How many sums over each tensor `Backend.measure` must make before the update."""
-
-    scalar: str | None = None
-    """The role of any state that is one number per tensor."""
-
-    by_channel: bool = False
-    """Whether it needs each tensor whole, to treat the slices of its first dimension apart."""
 
 
 class AdamOptions(NamedTuple):
@@ -129,25 +111,3 @@ class AdamPOptions(NamedTuple):
     delta: float
     wd_ratio: float
     nesterov: bool
-
-
-_MOMENTS = ("exp_avg", "exp_avg_sq")
-
-RULES = {
-    rule.name: rule
-    for rule in (
-        Rule("adam", _MOMENTS),
-        Rule("amsgrad", (*_MOMENTS, "max_exp_avg_sq")),
-        Rule("bert_adam", _MOMENTS),
-        Rule("sgd", ("momentum_buffer",)),
-        Rule("adagrad", ("sum",)),
-        Rule("adadelta", ("square_avg", "acc_delta")),
-        Rule("rmsprop", ("square_avg", "momentum_buffer", "grad_avg")),
-        Rule("lamb", _MOMENTS, sums=2),
-        Rule("novograd", ("exp_avg",), sums=1, scalar="grad_norm"),
-        Rule("adamp", _MOMENTS, by_channel=True),
-    )
-}
-
-PER_ROW_ROLES = frozenset(["step", "sums", *(r.scalar for r in RULES.values() if r.scalar)])
-"""The roles that are a few numbers per tensor, rather than one per element."""

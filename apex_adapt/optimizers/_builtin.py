@@ -1,0 +1,31 @@
+"""The base of the optimizers that ship here, whose options have agreed names and ranges."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any, ClassVar
+
+from . import _ranges
+from ._engine import FusedOptimizer
+
+
+class BuiltInOptimizer(FusedOptimizer):
+    _unsupported: ClassVar[tuple[str, ...]] = ("amsgrad", "maximize")
+    """Keys of torch's groups that the rule would have to ignore."""
+
+    def check_group(self, group: dict[str, Any]) -> None:
+        super().check_group(group)
+        name = type(self).__name__
+        _ranges.check(name, {key: group[key] for key in self.defaults})
+        for key in self._unsupported:
+            if group.get(key):
+                raise RuntimeError(
+                    f"{name} does not support {key}={group[key]}. Use a torch.optim class."
+                )
+        for key in filter(group.__contains__, self._attributes):
+            if key != "capturable" and group[key] != getattr(self, key):  # torch's groups have that
+                warnings.warn(
+                    f"a group has {key}={group[key]}, but {name} has one {key} for all groups. "
+                    "Pass it to the constructor.",
+                    stacklevel=3,
+                )
