@@ -12,6 +12,7 @@ from ._functions import (
 )
 from ._initialize import initialize, reset
 from ._state import _amp_state as _amp_state
+from ._swap import master_of
 from ._training import get_loss_scale, last_step_skipped, master_params, scale_loss
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "initialize",
     "last_step_skipped",
     "load_state_dict",
+    "master_of",
     "master_params",
     "promote_function",
     "register_float_function",

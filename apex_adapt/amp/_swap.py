@@ -17,17 +17,18 @@ class _State(DefaultDict[Tensor, Any]):
     """An optimizer's state, where a model's weight finds the entry of its master."""
 
     def __missing__(self, param: Tensor) -> Any:
-        key = _master_of(param)
+        key = master_of(param)
         return super().__missing__(param) if key is param else self[key]
 
     def __contains__(self, param: Any) -> bool:
-        return super().__contains__(param) or super().__contains__(_master_of(param))
+        return super().__contains__(param) or super().__contains__(master_of(param))
 
     def get(self, param: Tensor, default: Any = None) -> Any:
-        return super().get(param, super().get(_master_of(param), default))
+        return super().get(param, super().get(master_of(param), default))
 
 
-def _master_of(param: Tensor) -> Tensor:
+def master_of(param: Tensor) -> Tensor:
+    """The master weight that an optimizer updates for `param`, or `param` if it has none."""
     link = link_of(param)
     return link.master if link else param
 
