@@ -2,7 +2,7 @@
 //
 // A rule is built once per tensor, from its group's options and what is known of that tensor, and
 // is then applied to each element's parameter, gradient and state slots. An absent slot reads as 0.
-// Names, options and slots mirror apex_adapt/dispatch/rules.py, in its order.
+// Names, options and slots mirror those of the Python `Rule` of that name, in its order.
 #pragma once
 
 #include <string.h>
@@ -442,6 +442,34 @@ class AdamP : public RuleTraits {
   bool nesterov_;
 };
 
+class Lion : public RuleTraits {
+ public:
+  static constexpr const char* kName = "lion";
+  static constexpr int kSlots = 1;
+
+  struct Options {
+    double lr, beta1, beta2, weight_decay;
+  };
+
+  APEX_INLINE Lion(const Options& o, const PerTensor&)
+      : direction_(o.beta1, 0),
+        momentum_(o.beta2, 0),
+        lr_(o.lr),
+        keep_(1 - o.lr * o.weight_decay) {}
+
+  template <class T>
+  APEX_INLINE void operator()(T& p, T g, T (&slots)[kSlots]) const {
+    T& m = slots[0];
+    const T direction = direction_.first(m, g), zero{};
+    p = keep_ * p - (direction > 0 ? zero + lr_ : direction < 0 ? zero - lr_ : zero);
+    m = momentum_.first(m, g);
+  }
+
+ private:
+  Moments direction_, momentum_;
+  float lr_, keep_;
+};
+
 // Options arrive as one number for each of their doubles.
 using Numbers = std::vector<double>;
 
@@ -484,6 +512,6 @@ struct RuleList {
 };
 
 using Rules =
-    RuleList<Adam, Amsgrad, BertAdam, Sgd, Adagrad, Adadelta, Rmsprop, Lamb, NovoGrad, AdamP>;
+    RuleList<Adam, Amsgrad, BertAdam, Sgd, Adagrad, Adadelta, Rmsprop, Lamb, NovoGrad, AdamP, Lion>;
 
 }  // namespace apex_adapt

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any, Callable, Dict, NamedTuple, Sequence
 
 import torch
@@ -214,3 +215,17 @@ RULES = {
         ],
     ),
 }
+
+
+def _torch_form(rule: rules.Rule, p: Tensor, g: Tensor, old: Row, t: int, o: Any) -> Row:
+    new = {"param": p.clone(), **{slot: old[slot].clone() for slot in rule.slots}}
+    rule.update([new["param"]], [g], {slot: [new[slot]] for slot in rule.slots}, t, o)
+    return new
+
+
+# A rule that brings its own examples is checked against its torch form, run in float64.
+RULES.update(
+    (name, RuleCase(name, partial(_torch_form, rule), rule.examples))
+    for name, rule in rules.RULES.items()
+    if rule.examples
+)

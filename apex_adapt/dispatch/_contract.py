@@ -33,6 +33,11 @@ OPS = (
 )
 
 
+def op_names() -> tuple[str, ...]:
+    """`OPS`, and the rules with kernels that are declared beside their optimizers."""
+    return tuple(dict.fromkeys([*OPS, *RULES]))
+
+
 class ScalePolicy(NamedTuple):
     """How a loss scale moves. A static scale has factors of 1 and an infinite window."""
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import yaml
 
-from ._contract import OPS
+from ._contract import op_names
 from ._layer_contract import LAYER_OPS
 from ._registry import backend_names
 from ._yaml import (
@@ -51,7 +51,7 @@ LOSS_SCALE_RANGES = {
 
 def json_schema() -> dict[str, Any]:
     head = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "apex-adapt profile"}
-    return {**head, **DOCUMENT.schema}
+    return {**head, **_keys().schema}
 
 
 def _read_document(root: yaml.Node) -> dict[str, Any]:
@@ -59,7 +59,7 @@ def _read_document(root: yaml.Node) -> dict[str, Any]:
     for key, value in root.value if isinstance(root, yaml.MappingNode) else ():
         if key.value == "version":
             _VERSION.read(value)
-    return _KEYS.read(root)
+    return _keys().read(root)
 
 
 def _read_aten_op(node: yaml.Node) -> str:
@@ -97,27 +97,34 @@ _CONDITIONS = list_of(Reader(text, {"type": ["string", "number", "boolean"]}))
 _PARENT = Reader(lambda node: (text(node), node.start_mark.line + 1), TEXT.schema)
 _CHECKS = choice({word: word for word in ("auto", "values", "status_register")})
 _LOSS_SCALE = record({key: number(valid) for key, valid in LOSS_SCALE_RANGES.items()})
-_SERVERS = record(dict.fromkeys(OPS + LAYER_OPS, _BACKEND), "op")
 _COMBINE = record({"default": _FLAG, "alignment": _ALIGNMENT, "persistent": _FLAG})
 
-_KEYS = record(
-    {
-        "version": _VERSION.about("The version of this format."),
-        "extends": _PARENT.about("A shipped profile, or a path relative to this file."),
-        "backend": _BACKEND.about("A registered backend."),
-        "match": mapping(_CONDITIONS).about("The hardware that it fits: globs or comparisons."),
-        "half_dtype": choice(HALF_DTYPES).about("amp's default 16-bit dtype."),
-        "supports_bfloat16": _FLAG.about("False refuses bf16."),
-        "overflow_check": _CHECKS.about("Where an overflow shows."),
-        "loss_scale": _LOSS_SCALE.about("The defaults of a dynamic loss scale."),
-        "combine": _COMBINE.about("The default of combine_grad, and how buffers are kept."),
-        "collectives": TEXT.about("The backend for torch.distributed."),
-        "casts": Reader(_read_casts, _CAST_LISTS.schema).about("aten ops to move between lists."),
-        "widen_half_matmul": choice({"auto": None, **_BOOLEANS}).about("On a CPU, in fp32."),
-        "matmul_multiple": _ALIGNMENT.about("The sizes at which half matmuls run fastest."),
-        "ops": _SERVERS.about("Another backend for some ops."),
-        "strict": _FLAG.about("True turns a fallback to plain torch into an error."),
-    }
-)
 
-DOCUMENT = Reader(_read_document, _KEYS.schema)
+def _keys() -> Reader:
+    """Made when it is needed, since optimizers declare rules after this module is imported."""
+    servers = record(dict.fromkeys(op_names() + LAYER_OPS, _BACKEND), "op")
+    return record(
+        {
+            "version": _VERSION.about("The version of this format."),
+            "extends": _PARENT.about("A shipped profile, or a path relative to this file."),
+            "backend": _BACKEND.about("A registered backend."),
+            "match": mapping(_CONDITIONS).about("The hardware that it fits: globs or comparisons."),
+            "half_dtype": choice(HALF_DTYPES).about("amp's default 16-bit dtype."),
+            "supports_bfloat16": _FLAG.about("False refuses bf16."),
+            "overflow_check": _CHECKS.about("Where an overflow shows."),
+            "loss_scale": _LOSS_SCALE.about("The defaults of a dynamic loss scale."),
+            "combine": _COMBINE.about("The default of combine_grad, and how buffers are kept."),
+            "collectives": TEXT.about("The backend for torch.distributed."),
+            "casts": Reader(_read_casts, _CAST_LISTS.schema).about(
+                "aten ops to move between lists."
+            ),
+            "widen_half_matmul": choice({"auto": None, **_BOOLEANS}).about("On a CPU, in fp32."),
+            "matmul_multiple": _ALIGNMENT.about("The sizes at which half matmuls run fastest."),
+            "ops": servers.about("Another backend for some ops."),
+            "strict": _FLAG.about("True turns a fallback to plain torch into an error."),
+        }
+    )
+
+
+def reader() -> Reader:
+    return Reader(_read_document, _keys().schema)

@@ -12,8 +12,7 @@ from typing import Any, Mapping, Sequence
 
 import torch
 
-from . import _yaml
-from ._format import DOCUMENT
+from . import _format, _yaml
 from ._registry import REFERENCE, shipped_profiles
 from ._yaml import ProfileError as ProfileError
 
@@ -57,7 +56,7 @@ def load_profile(name_or_path: str | os.PathLike[str]) -> Profile:
     path = _locate(os.fspath(name_or_path), Path())
     lineage = _lineage(path, [])
     values: dict[str, Any] = {}
-    for layer in (_yaml.read_file(shipped_profiles()[REFERENCE], DOCUMENT), *lineage):
+    for layer in (_yaml.read_file(shipped_profiles()[REFERENCE], _format.reader()), *lineage):
         for key, value in layer.items():
             values[key] = {**values.get(key, {}), **value} if isinstance(value, dict) else value
     values["match"] = lineage[-1].get("match")  # what a profile fits is never inherited
@@ -89,7 +88,7 @@ def _lineage(path: Path, children: list[Path]) -> list[dict[str, Any]]:
         raise ProfileError(f"`extends` runs in a cycle: {' -> '.join(map(str, chain))}")
     if len(children) > MAX_EXTENDS:
         raise ProfileError(f"{chain[0]}: `extends` may go at most {MAX_EXTENDS} profiles deep")
-    document = _yaml.read_file(path, DOCUMENT)
+    document = _yaml.read_file(path, _format.reader())
     if "extends" not in document:
         return [document]
     name, line = document["extends"]

@@ -11,7 +11,7 @@ from typing import Any, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from ._contract import OPS, Backend, overrides
+from ._contract import Backend, op_names, overrides
 from ._layer_contract import LAYER_OPS, Objection
 from ._profile import Profile, ProfileError, load_profile
 from ._registry import REFERENCE, load_backend, shipped_profiles
@@ -122,7 +122,7 @@ class Runtime:
     def servers(self) -> dict[str, tuple[str, str | None]]:
         """The backend of each op, and why, where it is not simply the profile's."""
         servers = {}
-        for op in OPS + LAYER_OPS:
+        for op in op_names() + LAYER_OPS:
             name, reason = self._choose(op, self.backend.device(), None)
             overridden = "set by the profile's `ops`" if op in self.profile.ops else None
             servers[op] = (REFERENCE, reason) if reason else (name, overridden)

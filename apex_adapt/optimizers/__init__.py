@@ -9,6 +9,7 @@ from ._bert_adam import FusedBertAdam, NpuFusedBertAdam
 from ._clip import clip_grad_norm_
 from ._engine import FusedOptimizer
 from ._lamb import FusedLAMB, FusedMixedPrecisionLamb, Lamb, NpuFusedLamb
+from ._lion import FusedLion
 from ._novograd import FusedNovoGrad
 from ._rmsprop import FusedRMSprop, FusedRMSpropTF, NpuFusedRMSprop, NpuFusedRMSpropTF
 from ._sgd import FusedSGD, NpuFusedSGD
@@ -21,6 +22,7 @@ __all__ = [
     "FusedAdamW",
     "FusedBertAdam",
     "FusedLAMB",
+    "FusedLion",
     "FusedMixedPrecisionLamb",
     "FusedNovoGrad",
     "FusedOptimizer",

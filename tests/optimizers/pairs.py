@@ -81,6 +81,23 @@ WITH_TORCH = {
     "centered": like_torch(fused.NpuFusedRMSprop, torch.optim.RMSprop, CENTERED),
 }
 
+
+class PlainLion(torch.optim.Optimizer):
+    def __init__(self, params, **defaults):
+        super().__init__(params, defaults)
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            beta1, beta2 = group["betas"]
+            for p in (p for p in group["params"] if p.grad is not None):
+                m = self.state[p].get("exp_avg", 0)
+                sign = torch.sign(beta1 * m + (1 - beta1) * p.grad)
+                p -= group["lr"] * (sign + group["weight_decay"] * p)
+                self.state[p]["exp_avg"] = beta2 * m + (1 - beta2) * p.grad
+
+
+LION = {"lr": 0.01, "betas": (0.83, 0.71), "weight_decay": 0.1}
 _ADAM = 0.01, 0.8, 0.9, 1e-3, 0.1
 _NVLAMB = {"bias_correction": False, "adam_w_mode": False, "grad_averaging": False}
 _NOVOGRAD = {"reg_inside_moment": True, "norm_type": 0, "init_zero": True}
@@ -151,6 +168,7 @@ KINDS = {
         rules.BertAdamOptions(*_ADAM, 2, 0.3, 9),
         max_norm=2.0,
     ),
+    "lion": Kind(partial(fused.FusedLion, **LION), partial(PlainLion, **LION)),
     "bert_poly": by_formula(
         fused.FusedBertAdam,
         {**_BERT, "schedule": "warmup_poly"},
@@ -162,7 +180,7 @@ KINDS = {
 # Between them, these run every kernel.
 ONE_PER_RULE = [
     *("adamw", "amsgrad", "bert_adam", "sgd", "adagrad_w", "adadelta", "rmsprop_tf"),
-    *("lamb", "novograd", "adamp"),
+    *("lamb", "novograd", "adamp", "lion"),
 ]
 
 SHAPES = [(0,), (70,), (), (0, 3), (5, 7), (40003,), (0,)]

@@ -1,5 +1,6 @@
 """The rules that torch lacks, against other people's implementations."""
 
+import copy
 import os
 from functools import partial
 
@@ -8,7 +9,7 @@ import torch
 
 from apex_adapt import optimizers as fused
 from benchmarks.peers import published
-from tests.optimizers.pairs import CENTERED, Kind, Pair
+from tests.optimizers.pairs import CENTERED, LION, Kind, Pair
 from tests.training import ADAM
 
 pytestmark = [
@@ -100,3 +101,13 @@ def test_lamb_records_its_norms_and_keeps_them_through_idle_and_skipped_steps(ad
         for name in ("weight_norm", "adam_norm", "trust_ratio"):
             expected = float(pair.theirs.state[exact][name])
             assert float(pair.ours.state[param][name]) == pytest.approx(expected, rel=1e-5)
+
+
+def test_lion_matches_lion_pytorch_and_trades_checkpoints_with_it():
+    pair = pair_with(fused.FusedLion, "lion_pytorch.lion_pytorch.Lion", LION, {}, {})
+    pair.step(4)
+    ours, theirs = copy.deepcopy([pair.ours.state_dict(), pair.theirs.state_dict()])
+    pair.ours.load_state_dict(theirs)
+    pair.theirs.load_state_dict(ours)
+    pair.step(4)
+    pair.check()
