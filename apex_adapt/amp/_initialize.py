@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from ..combine._ranks import has_peers, require_group
 from ..dispatch._runtime import Runtime, activate, home_device, prepare, runtime
 from ..gradients import _masters
-from . import _casts, _checkpoint, _ddp, _functions, _model, _optimizer, _widen
+from . import _casts, _checkpoint, _dcp, _ddp, _functions, _model, _optimizer, _widen
 from ._averaging import AVERAGED_TWICE, forget_equal, start_equal
 from ._options import Options, resolve
 from ._scaler import LossScaler
@@ -194,6 +194,7 @@ def _set_process_wide_effects() -> None:
         _casts.install(casting.device.type, casting.options.half_dtype, moved, verbose)
         _functions.patch_registered()
     _widen.widen({call.options.half_dtype for call in calls if _widens(call)})
+    _dcp.name_masters(any(call.options.master_weights for call in calls))
 
 
 def _widens(call: Call) -> bool:

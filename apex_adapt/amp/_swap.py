@@ -41,7 +41,7 @@ def watch_loads(optimizer: Optimizer) -> list[RemovableHandle]:
     brought: list[Tensor | None] = []
 
     def before(_: Optimizer, saved: dict[str, Any]) -> None:
-        keys = (key for group in saved["param_groups"] for key in group["params"])
+        keys = (key for group in saved.get("param_groups", ()) for key in group["params"])
         brought[:] = [saved["state"].get(key, {}).get(MASTER) for key in keys]
 
     def after(optimizer: Optimizer) -> None:

@@ -67,18 +67,6 @@ class _TorchLikeAdam(BuiltInOptimizer):
     _unsupported: ClassVar[tuple[str, ...]] = ("maximize",)
     _decoupled: bool
 
-    def __init__(
-        self,
-        params: Any,
-        lr: float | Tensor = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-        amsgrad: bool = False,
-    ) -> None:
-        defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad)
-        super().__init__(params, defaults)
-
     def rule_for(self, group: dict[str, Any]) -> Rule:
         return RULES["amsgrad" if group["amsgrad"] else "adam"]
 
@@ -101,10 +89,34 @@ class NpuFusedAdam(_TorchLikeAdam):
     is_npu_fused_optimizer = True
     _decoupled = False
 
+    def __init__(
+        self,
+        params: Any,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+    ) -> None:
+        defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad)
+        super().__init__(params, defaults)
+
 
 class FusedAdamW(_TorchLikeAdam):
-    """`torch.optim.AdamW`'s rule and defaults."""
+    """`torch.optim.AdamW`'s rule, arguments and defaults.
 
+    Args:
+        maximize: follow the gradient up rather than down.
+        foreach, fused: they choose among torch's implementations, which give one result. This
+            class has a single implementation, so any value will do.
+        capturable: each group's `lr` is a tensor on the device, so that it can change between
+            replays of a captured step.
+        differentiable: refused if true.
+        master_weights: keep an fp32 master of each 16-bit parameter.
+    """
+
+    _attributes = ("capturable",)
+    _unsupported = ()
     _decoupled = True
 
     def __init__(
@@ -115,8 +127,20 @@ class FusedAdamW(_TorchLikeAdam):
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
         amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        master_weights: bool = False,
     ) -> None:
-        super().__init__(params, lr, betas, eps, weight_decay, amsgrad)
+        self.capturable = capturable
+        defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad)
+        # Only those that are set: a distributed checkpoint must have every key that a group has.
+        modes = dict(maximize=maximize, differentiable=differentiable)
+        defaults.update((name, True) for name, is_set in modes.items() if is_set)
+        super().__init__(params, defaults, master_weights=master_weights)
 
 
 class NpuFusedAdamW(FusedAdamW):

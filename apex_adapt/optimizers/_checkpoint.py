@@ -10,10 +10,7 @@ from torch import Tensor
 from ..dispatch._walk import has_plain_storage
 from ..dispatch.rules import RULES
 from ._plan import MASTER, state_dtype
-
-# A copy of the group's count. While the two agree nobody has edited `step`, so the parameters keep
-# their own counts. That also holds after a spell in a torch optimizer, which advances neither.
-_STEP_AS_SAVED = "step_as_saved"
+from ._steps import STEP_AS_SAVED
 
 # Options that tell one kind of optimizer from another, where their state looks alike. Where there
 # are two, either will do.
@@ -47,9 +44,9 @@ def export(state_dict: dict[str, Any], assigned: Mapping[int, int]) -> None:
             if isinstance(group.get(name), Tensor):
                 group[name] = float(group[name])
         if "step" in group:
-            group["step"] = group[_STEP_AS_SAVED] = int(group["step"])
+            group["step"] = group[STEP_AS_SAVED] = int(group["step"])
             if assigned.get(index) and not any(map(state.get, keys)):  # none can carry it yet
-                del group[_STEP_AS_SAVED]
+                del group[STEP_AS_SAVED]
         for key in keys:
             entry = state[key] = {name: _standalone(x) for name, x in state[key].items()}
             count = assigned.get(index, entry.get("step"))
@@ -96,7 +93,7 @@ def starting_steps(state_dict: Mapping[str, Any]) -> dict[int, int]:
 
 
 def _was_edited(saved_group: Mapping[str, Any]) -> bool:
-    return "step" in saved_group and bool(saved_group["step"] != saved_group.get(_STEP_AS_SAVED))
+    return "step" in saved_group and bool(saved_group["step"] != saved_group.get(STEP_AS_SAVED))
 
 
 def restore(
@@ -110,7 +107,7 @@ def restore(
     state = _unlisted(state_dict, {name for slots in kept for name in slots.required})
     for saved, group, slots in zip(state_dict["param_groups"], groups, kept):
         edited = _was_edited(saved)
-        saved.pop(_STEP_AS_SAVED, None)
+        saved.pop(STEP_AS_SAVED, None)
         for key, param in zip(saved["params"], group["params"]):
             entry = {k: v for k, v in state_dict["state"].get(key, {}).items() if v is not None}
             if MASTER not in slots.optional:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
-from functools import cached_property
 from typing import Any, Callable, ClassVar, Sequence
 
 import torch
@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from ..dispatch._column import Family
 from ..dispatch._runtime import home_device, runtime
 from ..dispatch.rules import Rule
-from . import _checkpoint, _overrides, _ranges
+from . import _checkpoint, _impossible, _overrides, _ranges
 from ._gradients import Gradients, Update
 from ._plan import MASTER, Basis, GroupRule, Plan, master_of
 from ._steps import GroupSteps
@@ -57,10 +57,20 @@ class FusedOptimizer(Optimizer):
         self._group_steps = GroupSteps()
         self._start_engine()
 
-    @cached_property
+    @property
     def _step_supports_amp_scaling(self) -> bool:
-        """If so, `GradScaler` leaves unscaling and skipping to the step."""
-        return runs_on_engine(self)
+        """If so, `GradScaler` leaves unscaling and skipping to the step, which saves a sync.
+
+        Lightning takes it to mean that the gradients cannot be unscaled first, and refuses to
+        clip. Ours can be, unless they are sharded.
+        """
+        if "_step_supports_amp_scaling" in vars(self):
+            return vars(self)["_step_supports_amp_scaling"]
+        return runs_on_engine(self) and (self._is_sharded() or not _asked_by_lightning())
+
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, supports: bool) -> None:
+        vars(self)["_step_supports_amp_scaling"] = supports
 
     def rule_for(self, group: dict[str, Any]) -> Rule:
         """The rule that updates this group."""
@@ -163,6 +173,7 @@ class FusedOptimizer(Optimizer):
         with self.register_state_dict_post_hook(export, prepend=True):
             return super().state_dict()
 
+    @torch.inference_mode(False)  # or the state could not be written to later
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # torch would round the state to the parameters' dtype, so it goes round torch's loader.
         state: dict[Any, Any] = {}
@@ -170,11 +181,14 @@ class FusedOptimizer(Optimizer):
         rates = [group["lr"] for group in self.param_groups]
 
         def set_aside(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+            _impossible.check_layout(saved)
             _checkpoint.check_groups(saved["param_groups"], self.param_groups, self.defaults)
             groups = [{**self.defaults, **group} for group in saved["param_groups"]]
             for group in groups:
                 self.check_group(group)
-            saved = self._translate({**saved, "param_groups": groups})
+            saved = {**saved, "state": _without_blanks(saved["state"]), "param_groups": groups}
+            _impossible.check_values(saved, {x for g in groups for x in self.rule_for(g).slots})
+            saved = self._translate(saved)
             starts.update(_checkpoint.starting_steps(saved))
             slots = [self._saved_slots(group) for group in saved["param_groups"]]
             state.update(_checkpoint.restore(saved, self.param_groups, slots))
@@ -230,6 +244,7 @@ class FusedOptimizer(Optimizer):
         self._state_family = Family()
         self._plan = None
 
+    @torch.inference_mode(False)  # what it makes outlives this step
     def _current_plan(self, update: Update) -> Plan:
         rules = [
             GroupRule(self.rule_for(group), self.slots_for(group), bool(group.get("maximize")))
@@ -302,6 +317,23 @@ def steps_on_engine(kind: type) -> bool:
     return issubclass(kind, FusedOptimizer) and _overrides.only_calls(
         FusedOptimizer, kind, kind.step
     )
+
+
+def _without_blanks(state: dict[Any, Any]) -> dict[Any, Any]:
+    """A flattened `torch.distributed.checkpoint` state dict has {} for what was never saved."""
+
+    def cleaned(entry: dict[str, Any]) -> dict[str, Any]:
+        return {name: x for name, x in entry.items() if not (isinstance(x, dict) and not x)}
+
+    return {key: cleaned(x) if isinstance(x, dict) else x for key, x in state.items()}
+
+
+def _asked_by_lightning() -> bool:
+    """Whether Lightning reads the calling property, perhaps through wrappers' `__getattr__`."""
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_code.co_name in ("__getattr__", "_step_supports_amp_scaling"):
+        frame = frame.f_back
+    return frame.f_code.co_name == "_optimizer_handles_unscaling"
 
 
 def _refuse_retired(name: str, value: object) -> None:

@@ -13,6 +13,13 @@ from torch import Tensor
 
 from ..dispatch._walk import same_objects, versions
 
+STEP_AS_SAVED = "step_as_saved"
+"""In a state dict, a copy of the group's count.
+
+While the two agree nobody has edited `step`, so the parameters keep their own counts. That also
+holds after a spell in a torch optimizer, which advances neither.
+"""
+
 
 def new_counter(count: int | float | Tensor, device: torch.device) -> Tensor:
     """`count` as a 0-d int32 tensor on `device`; itself, if it is one already."""
@@ -65,5 +72,7 @@ class GroupSteps:
                 counts = (int(state.get(param, {}).get("step", 0)) for param in group["params"])
                 group["step"] = max(counts, default=0)
             group["step"] = new_counter(group["step"], device).clone()
+            # A flattened distributed checkpoint restores only the keys that the live group has.
+            group[STEP_AS_SAVED] = None
         self.counters = [group["step"] for group in groups]
         self.mark_counted()

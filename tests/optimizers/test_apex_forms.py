@@ -48,6 +48,7 @@ SIGNATURES = {
 def test_arguments_have_apexs_order_and_defaults(name):
     kind = getattr(fused, name)
     _, *options = inspect.signature(kind).parameters.values()
+    options = [option for option in options if option.kind is not option.KEYWORD_ONLY]
     found = [f"{option.name}={option.default}".replace(" ", "") for option in options]
     assert found == SIGNATURES[name].split()
     assert getattr(kind, "is_npu_fused_optimizer", False) == name.startswith("Npu")

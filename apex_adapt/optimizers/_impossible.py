@@ -1,0 +1,58 @@
+"""Refuses saved state that no run could have left, and that would turn the weights into NaN."""
+
+from __future__ import annotations
+
+from typing import Any, Collection, Mapping
+
+from torch import Tensor
+
+from ..dispatch._shards import local_shards
+
+_NEVER_NEGATIVE = ("exp_avg_sq", "max_exp_avg_sq", "square_avg", "acc_delta", "sum", "grad_norm")
+_MOST_STEPS = 2**31 - 1
+
+
+def check_layout(saved: Mapping[str, Any]) -> None:
+    if not {"state", "param_groups"} <= saved.keys():
+        raise ValueError(
+            "an optimizer's state dict has the keys 'state' and 'param_groups', but this one has "
+            f"{list(saved)[:4]}. Is it the model's, or a whole checkpoint?"
+        )
+
+
+def check_values(saved: Mapping[str, Any], slots: Collection[str]) -> None:
+    for index, group in enumerate(saved["param_groups"]):
+        _check_count(group.get("step"), f"group {index}")
+        for key in group["params"]:
+            for name, value in saved["state"].get(key, {}).items():
+                if name == "step":
+                    _check_count(value, f"parameter {key}")
+                elif isinstance(value, Tensor):
+                    _check_tensor(value, name not in _NEVER_NEGATIVE, f"{name} of parameter {key}")
+                elif name in slots and value is not None:
+                    raise ValueError(
+                        f"the saved {name} of parameter {key} is a {type(value).__name__}, but "
+                        "must be a tensor. The checkpoint is damaged."
+                    )
+
+
+def _check_count(count: Any, owner: str) -> None:
+    is_number = isinstance(count, (int, float)) or (
+        isinstance(count, Tensor) and count.numel() == 1
+    )
+    if count is not None and not (is_number and 0 <= float(count) < _MOST_STEPS and count % 1 == 0):
+        raise ValueError(
+            f"the saved step of {owner} is {count!r}, but must be a whole number from 0 to "
+            f"{_MOST_STEPS - 1}. The checkpoint is damaged."
+        )
+
+
+def _check_tensor(tensor: Tensor, signed: bool, what: str) -> None:
+    (tensor,) = local_shards([tensor])
+    if tensor.is_floating_point() and tensor.numel() and not (tensor.is_meta or tensor.is_sparse):
+        least = tensor.detach().amin()  # NaN, if there is one
+        if least.isnan() or (not signed and least < 0):
+            raise ValueError(
+                f"the saved {what} holds {float(least):g}, which would make the weights NaN. "
+                "Load an earlier checkpoint."
+            )
