@@ -20,6 +20,7 @@ __all__ = [
     "optimizers",
     "parallel",
     "profiler",
+    "sparsity",
     "use_profile",
 ]
 

@@ -9,6 +9,8 @@ import sys
 from pathlib import Path
 from typing import Iterator
 
+from .results import Row
+
 _IMPORT = """
 import time, torch
 start = time.perf_counter()
@@ -30,11 +32,18 @@ print(*(after - plain for plain, after in zip(before, times())))
 """
 
 
-def dropin() -> Iterator[str]:
-    alone, with_packages = (1e3 * seconds for seconds in _medians(_IMPORT, 7))
-    yield f"import apex after torch: {alone:.0f} ms; with five packages {with_packages:.0f} ms"
-    move, factory, other = (1e6 * seconds for seconds in _medians(_REDIRECT, 3))
-    yield f"apex-adapt run adds {move:.1f} us to .to, {factory:.1f} to a factory, {other:.1f} to +"
+def dropin() -> Iterator[Row]:
+    """The cost of the `apex` names and of `apex-adapt run`.
+
+    Medians over new processes. An import is timed after `import torch`. Much of the second row is
+    one pass of Python's garbage collector over torch's objects.
+    """
+    imports = "import apex", "with amp, optimizers, normalization, parallel and fp16_utils"
+    for case, seconds in zip(imports, _medians(_IMPORT, 7)):
+        yield Row(case, {"Import (ms)": 1e3 * seconds})
+    calls = "`.to` under run", "a factory under run", "any other op under run"
+    for case, seconds in zip(calls, _medians(_REDIRECT, 3)):
+        yield Row(case, {"Added per call (us)": 1e6 * seconds})
 
 
 def _medians(script: str, rounds: int) -> list[float]:

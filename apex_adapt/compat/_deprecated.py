@@ -1,4 +1,4 @@
-"""The Adam of 2018 and its `FP16_Optimizer`, which apex keeps in `contrib.optimizers`."""
+"""The Adam and SGD of 2018 and their `FP16_Optimizer`, which apex keeps in `contrib.optimizers`."""
 
 from __future__ import annotations
 
@@ -10,13 +10,56 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..dispatch.rules import AdamOptions
+from ..dispatch.rules import AdamOptions, SgdOptions
 from ..optimizers import _ranges
 from . import _fp16_optimizer
 from ._tensor_lists import norms, scale, update
 
 
-class FusedAdam(Optimizer):
+class _TakesGradients(Optimizer):
+    """An optimizer whose `step` can be handed scaled gradients, and copies to write."""
+
+    def step(
+        self,
+        closure: Callable[[], Any] | None = None,
+        grads: Iterable[Any] | None = None,
+        output_params: Iterable[Any] | None = None,
+        scale: float = 1.0,
+        grad_norms: Iterable[float] | None = None,
+    ) -> Any:
+        """`grads` stand in for `.grad`, and are divided by `scale`, as are the `grad_norms`.
+
+        `output_params` get copies of the results. Both are a list per group, or one group's list.
+        """
+        loss = None if closure is None else closure()
+        own = [[param.grad for param in group["params"]] for group in self.param_groups]
+        given = self._by_group("grads", grads) or own
+        outputs = self._by_group("output_params", output_params)
+        group_norms = [None] * len(own) if grad_norms is None else list(grad_norms)
+        for index, group in enumerate(self.param_groups):
+            self._step_group(group, given[index], scale, group_norms[index])
+            if outputs and outputs[index]:
+                _copy(group["params"], outputs[index])
+        return loss
+
+    def _step_group(
+        self, group: dict[str, Any], grads: list[Any], divisor: float, norm: Any
+    ) -> None:
+        raise NotImplementedError
+
+    def _by_group(self, name: str, given: Iterable[Any] | None) -> list[list[Any]] | None:
+        if given is None:
+            return None
+        lists = list(given)
+        is_flat = not lists or lists[0] is None or isinstance(lists[0], Tensor)
+        lists = [lists] if is_flat else list(map(list, lists))
+        sizes = [len(group["params"]) for group in self.param_groups]
+        if [len(tensors) for tensors in lists] != sizes:
+            raise ValueError(f"{name} must have a tensor per parameter, in groups of {sizes}")
+        return lists
+
+
+class FusedAdam(_TakesGradients):
     """Adam whose bias correction is part of the rate, so that it scales eps and the decay too.
 
     `max_grad_norm` clips each group by itself. `use_mt` only chose between apex's kernels.
@@ -46,29 +89,6 @@ class FusedAdam(Optimizer):
         _ranges.check(type(self).__name__, defaults)
         super().__init__(params, defaults)
 
-    def step(
-        self,
-        closure: Callable[[], Any] | None = None,
-        grads: Iterable[Any] | None = None,
-        output_params: Iterable[Any] | None = None,
-        scale: float = 1.0,
-        grad_norms: Iterable[float] | None = None,
-    ) -> Any:
-        """`grads` stand in for `.grad`, and are divided by `scale`, as are the `grad_norms`.
-
-        `output_params` get copies of the results. Both are a list per group, or one group's list.
-        """
-        loss = None if closure is None else closure()
-        own = [[param.grad for param in group["params"]] for group in self.param_groups]
-        given = self._by_group("grads", grads) or own
-        outputs = self._by_group("output_params", output_params)
-        group_norms = [None] * len(own) if grad_norms is None else list(grad_norms)
-        for index, group in enumerate(self.param_groups):
-            self._step_group(group, given[index], scale, group_norms[index])
-            if outputs and outputs[index]:
-                _copy(group["params"], outputs[index])
-        return loss
-
     def _step_group(
         self, group: dict[str, Any], grads: list[Any], divisor: float, norm: Any
     ) -> None:
@@ -91,15 +111,46 @@ class FusedAdam(Optimizer):
             lr = group["lr"] * (correction if group["bias_correction"] else 1)
             update("adam", AdamOptions(lr, beta1, beta2, *rest), [*zip(*rows)], step, 1 / divisor)
 
-    def _by_group(self, name: str, given: Iterable[Any] | None) -> list[list[Any]] | None:
-        if given is None:
-            return None
-        lists = list(given)
-        lists = lists if lists and isinstance(lists[0], (list, tuple)) else [lists]
-        sizes = [len(group["params"]) for group in self.param_groups]
-        if [len(tensors) for tensors in lists] != sizes:
-            raise ValueError(f"{name} must have a tensor per parameter, in groups of {sizes}")
-        return lists
+
+class FusedSGD(_TakesGradients):
+    """The rule of `optimizers.FusedSGD`. It needs no `grad_norms` or `materialize_master_grads`."""
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float | None = None,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+        wd_after_momentum: bool = False,
+        materialize_master_grads: bool = True,
+    ) -> None:
+        rule = dict(lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay)
+        super().__init__(params, {**rule, "nesterov": nesterov})
+        self.wd_after_momentum = wd_after_momentum
+        for group in self.param_groups:
+            _ranges.check(type(self).__name__, {key: group[key] for key in rule})
+            if group["nesterov"] and (not group["momentum"] or group["dampening"]):
+                raise ValueError("nesterov needs a momentum above 0 and a dampening of 0")
+
+    def _step_group(
+        self, group: dict[str, Any], grads: list[Any], divisor: float, norm: Any
+    ) -> None:
+        by_step: dict[int, list[list[Tensor]]] = defaultdict(list)
+        for param, grad in zip(group["params"], grads):
+            if grad is not None:
+                row, state = [grad, param], self.state[param]
+                step = 2 if "momentum_buffer" in state else 1  # the rule only tells these apart
+                if group["momentum"]:
+                    if step == 1:
+                        state["momentum_buffer"] = torch.zeros_like(param)
+                    row.append(state["momentum_buffer"])
+                by_step[step].append(row)
+        numbers = (group[key] for key in ("lr", "momentum", "dampening", "weight_decay"))
+        options = SgdOptions._make([*numbers, bool(group["nesterov"]), self.wd_after_momentum])
+        for step, rows in by_step.items():
+            update("sgd", options, [*zip(*rows)], step, 1 / divisor)
 
 
 def _copy(sources: list[Tensor], targets: list[Tensor]) -> None:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import sys
 from functools import partial
 from importlib import import_module
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Any, Iterator
 
-from ._map import LACKING, MODULES
+from ._map import LACKING, MODULES, STARRED
 
 
 def populate(name: str) -> None:
@@ -39,7 +39,7 @@ class _Importer:
     """A finder and a loader, without the base classes, whose import alone takes 10 ms."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name in MODULES:
+        if name in MODULES and not _is_source_on_the_path(name):
             is_package = any(other.startswith(f"{name}.") for other in (*MODULES, *LACKING))
             return ModuleSpec(name, self, origin="apex-adapt", is_package=is_package)  # type: ignore[arg-type]
         # `importlib.util.find_spec` only asks, and expects None.
@@ -58,11 +58,18 @@ class _Importer:
             if f"{name}.{key}" in MODULES:  # imported later, it would replace the attribute
                 import_module(f"{name}.{key}")
         public = [key for key in found if not key.startswith("_")]
+        public += STARRED if name == "apex" else ()
         vars(module).update(found, __all__=public, __getattr__=partial(_submodule, name))
 
     def get_code(self, name: str) -> CodeType:
         """What `python -m` runs."""
         return compile(f"from {name} import main\nraise SystemExit(main())", name, "exec")
+
+
+def _is_source_on_the_path(name: str) -> bool:
+    """apex's extension modules are compiled, so a `syncbn.py` is our shim or the script's own."""
+    spec = None if name.partition(".")[0] == "apex" else PathFinder.find_spec(name)
+    return spec is not None and isinstance(spec.loader, SourceFileLoader)
 
 
 def _submodule(parent: str, attribute: str) -> ModuleType:

@@ -49,17 +49,32 @@ _DENSE = {
 }
 _MLP = {"layers": "MLP", "compat._autograd": "MlpFunction mlp_function"}
 _ENUMS = {"layers": "AttnMaskType", "compat._autograd": "AttnType LayerType ModelType"}
+_RNN = {"compat._rnn": "*"}
+_CONV = {"compat._contrib.conv_bias_relu": "*"}
+_BOTTLENECKS = "Bottleneck SpatialBottleneck"
+_EXCHANGERS = {
+    "parallel": "HaloExchangerAllGather HaloExchangerSendRecv",
+    "compat._contrib.halos": "HaloExchangerNoComm HaloExchangerPeer",
+}
+_TRANSDUCER = {"layers": "TransducerJoint"}
+_OPENFOLD = "compat._contrib.openfold"
+_OPENFOLD_ATTENTION = "AttnBiasJIT AttnNoBiasJIT AttnTri CanSchTriMHA"
 
 MODULES: dict[str, dict[str, str]] = {
     "amp_C": {"compat._multi_tensor": "*"},
     "apex": {},
+    "apex.RNN": _RNN,
+    "apex.RNN.models": _RNN,
     "apex.amp": {"amp": "*", "compat._handle": "init", "compat._private": "_amp_state"},
     "apex.amp._amp_state": {
         "amp": "master_params",
         "compat._private": "_amp_state maybe_print warn_or_err",
     },
     "apex.amp.amp": {"amp": _CASTS, "compat._handle": "init"},
-    "apex.amp.frontend": {"amp": "initialize state_dict load_state_dict"},
+    "apex.amp.frontend": {
+        "amp": "initialize state_dict load_state_dict",
+        "compat._opt_levels": "*",
+    },
     "apex.amp.handle": {
         "amp": "scale_loss disable_casts",
         "compat._handle": "AmpHandle NoOpHandle",
@@ -71,14 +86,54 @@ MODULES: dict[str, dict[str, str]] = {
     "apex.amp.opt": {"compat._handle": "OptimWrapper"},
     "apex.amp.scaler": {"compat._scaler": "LossScaler"},
     "apex.contrib": {},
+    "apex.contrib.bottleneck": {"layers": _BOTTLENECKS, **_EXCHANGERS},
+    "apex.contrib.bottleneck.bottleneck": {"layers": f"{_BOTTLENECKS} FrozenBatchNorm2d"},
+    "apex.contrib.bottleneck.halo_exchangers": _EXCHANGERS,
     "apex.contrib.clip_grad": {"optimizers": "clip_grad_norm_"},
     "apex.contrib.clip_grad.clip_grad": {"optimizers": "clip_grad_norm_"},
     "apex.contrib.combine_tensors": _COMBINE,
     "apex.contrib.combine_tensors.combine_tensors": _COMBINE,
+    "apex.contrib.conv_bias_relu": _CONV,
+    "apex.contrib.conv_bias_relu.conv_bias_relu": _CONV,
+    "apex.contrib.cudnn_gbn": {"compat._contrib.batch_norms": "GroupBatchNorm2d"},
+    "apex.contrib.cudnn_gbn.batch_norm": {"compat._contrib.batch_norms": "GroupBatchNorm2d"},
+    "apex.contrib.fmha": {"compat._contrib.fmha": "FMHAFun"},
+    "apex.contrib.fmha.fmha": {"compat._contrib.fmha": "FMHA FMHAFun"},
+    "apex.contrib.groupbn": {"compat._contrib.batch_norms": "BatchNorm2d_NHWC"},
+    "apex.contrib.groupbn.batch_norm": {"compat._contrib.batch_norms": "BatchNorm2d_NHWC"},
+    "apex.contrib.index_mul_2d": {"layers": "index_mul_2d"},
+    "apex.contrib.index_mul_2d.index_mul_2d": {"layers": "index_mul_2d"},
     "apex.contrib.layer_norm": {"layers": "FastLayerNorm"},
     "apex.contrib.layer_norm.layer_norm": {
         "layers": "FastLayerNorm",
         "compat._autograd": "FastLayerNormFN _fast_layer_norm",
+    },
+    "apex.contrib.multihead_attn": {
+        "layers": "SelfMultiheadAttn EncdecMultiheadAttn fast_mask_softmax_dropout_func"
+    },
+    "apex.contrib.multihead_attn.encdec_multihead_attn": {"layers": "EncdecMultiheadAttn"},
+    "apex.contrib.multihead_attn.mask_softmax_dropout_func": {
+        "layers": "fast_mask_softmax_dropout_func"
+    },
+    "apex.contrib.multihead_attn.self_multihead_attn": {"layers": "SelfMultiheadAttn"},
+    "apex.contrib.openfold_triton": {
+        _OPENFOLD: f"""
+            {_OPENFOLD_ATTENTION} LayerNormSmallShapeOptImpl
+            sync_triton_auto_tune_cache_across_gpus _tuneable_triton_kernels
+        """
+    },
+    "apex.contrib.openfold_triton._layer_norm_config_ampere": {
+        _OPENFOLD: "_auto_tuned_config_ampere=_auto_tuned_config"
+    },
+    "apex.contrib.openfold_triton._layer_norm_config_hopper": {
+        _OPENFOLD: "_auto_tuned_config_hopper=_auto_tuned_config"
+    },
+    "apex.contrib.openfold_triton.fused_adam_swa": {
+        "compat._contrib.adam_swa": "FusedAdamSWA AdamMathType kApexAdam kApexAdamW kPyTorchAdam"
+    },
+    "apex.contrib.openfold_triton.layer_norm": {_OPENFOLD: "LayerNormSmallShapeOptImpl"},
+    "apex.contrib.openfold_triton.mha": {
+        _OPENFOLD: f"{_OPENFOLD_ATTENTION} enable disable is_enabled"
     },
     "apex.contrib.optimizers": {
         "optimizers": "FusedLAMB",
@@ -89,6 +144,17 @@ MODULES: dict[str, dict[str, str]] = {
     "apex.contrib.optimizers.fp16_optimizer": {"compat._deprecated": "FP16_Optimizer"},
     "apex.contrib.optimizers.fused_adam": {"compat._deprecated": "FusedAdam"},
     "apex.contrib.optimizers.fused_lamb": {"optimizers": "FusedLAMB"},
+    "apex.contrib.optimizers.fused_sgd": {"compat._deprecated": "FusedSGD"},
+    "apex.contrib.peer_memory": {"compat._contrib.halos": "PeerHaloExchanger1d PeerMemoryPool"},
+    "apex.contrib.peer_memory.peer_halo_exchanger_1d": {
+        "compat._contrib.halos": "PeerHaloExchanger1d"
+    },
+    "apex.contrib.peer_memory.peer_memory": {"compat._contrib.halos": "PeerMemoryPool"},
+    "apex.contrib.sparsity": {"sparsity": "ASP create_mask"},
+    "apex.contrib.sparsity.asp": {"sparsity": "ASP"},
+    "apex.contrib.sparsity.sparse_masklib": {"sparsity": "create_mask"},
+    "apex.contrib.transducer": _TRANSDUCER,
+    "apex.contrib.transducer.transducer": _TRANSDUCER,
     "apex.contrib.xentropy": {"layers": "SoftmaxCrossEntropyLoss"},
     "apex.contrib.xentropy.softmax_xentropy": {"layers": "SoftmaxCrossEntropyLoss"},
     "apex.fp16_utils": {
@@ -135,12 +201,18 @@ MODULES: dict[str, dict[str, str]] = {
         "parallel": "DistributedDataParallel Reducer flat_dist_call",
         "compat._torch_names": "flatten unflatten",
     },
+    "apex.parallel.multiproc": {"compat._multiproc": "main"},
     "apex.parallel.optimized_sync_batchnorm": {"parallel": "SyncBatchNorm"},
     "apex.parallel.sync_batchnorm": {"parallel": "SyncBatchNorm"},
     "apex.pyprof": {},
     "apex.pyprof.nvtx": {"profiler.pyprof.nvtx": "*"},
     "apex.pyprof.parse": {"profiler.pyprof.parse": "main"},
     "apex.pyprof.prof": {"profiler.pyprof.prof": "main"},
+    "apex.reparameterization": {"compat._reparameterization": "*"},
+    "apex.reparameterization.reparameterization": {
+        "compat._reparameterization": "Reparameterization"
+    },
+    "apex.reparameterization.weight_norm": {"compat._reparameterization": "WeightNorm"},
     "apex.transformer": _ENUMS,
     "apex.transformer.enums": _ENUMS,
     "apex.transformer.functional": {"layers": f"FusedScaleMaskSoftmax {_ROTARY}"},
@@ -159,6 +231,7 @@ MODULES: dict[str, dict[str, str]] = {
         """,
     },
     "apex_C": {"compat._torch_names": "flatten unflatten"},
+    "fast_layer_norm": {"compat._contrib.extensions": "ln_fwd ln_bwd"},
     "fused_layer_norm_cuda": {"compat._norm_extension": "*"},
     "fused_weight_gradient_mlp_cuda": {"layers": "wgrad_gemm_accum_fp32 wgrad_gemm_accum_fp16"},
     "generic_scaled_masked_softmax_cuda": {
@@ -171,6 +244,10 @@ MODULES: dict[str, dict[str, str]] = {
     "scaled_upper_triang_masked_softmax_cuda": {
         "compat._softmax_extensions": "forward=causal_forward backward=causal_backward"
     },
+    "syncbn": {"compat._syncbn_extension": "*"},
+    "xentropy_cuda": {
+        "compat._contrib.extensions": "forward=xentropy_forward backward=xentropy_backward"
+    },
 }
 """Each of apex's modules, with the names that it takes from modules of `apex_adapt`.
 
@@ -178,35 +255,24 @@ MODULES: dict[str, dict[str, str]] = {
 renames. A module that gives no name is imported for what it adds to our classes.
 """
 
+STARRED = ("amp", "fp16_utils", "normalization", "optimizers", "parallel", "pyprof", "transformer")
+"""The packages that `from apex import *` gives."""
+
 _MEGATRON = "use Megatron Core"
 
 LACKING = {
-    "apex.RNN": "use torch.nn.LSTM, GRU or RNN",
     **dict.fromkeys(
         (f"apex.amp.{name}" for name in ("compat", "rnn_compat", "utils", "wrap")),
         "use amp.register_half_function and its siblings",
     ),
     **dict.fromkeys(("apex.amp._initialize", "apex.amp._process_optimizer"), "use amp.initialize"),
-    "apex.contrib.bottleneck": "use plain modules in channels_last, with torch.compile",
-    "apex.contrib.conv_bias_relu": "use torch.nn.functional.conv2d and relu, with torch.compile",
-    "apex.contrib.cudnn_gbn": "use apex.parallel.SyncBatchNorm with a process_group",
-    "apex.contrib.fmha": "use torch.nn.functional.scaled_dot_product_attention",
     "apex.contrib.focal_loss": "use torchvision.ops.sigmoid_focal_loss",
     "apex.contrib.gpu_direct_storage": "use torch.cuda.gds",
     "apex.contrib.group_norm": "use torch.nn.GroupNorm",
-    "apex.contrib.groupbn": "use apex.parallel.SyncBatchNorm with channel_last=True",
-    "apex.contrib.index_mul_2d": "use in1[idx1] * in2",
-    "apex.contrib.multihead_attn": "use torch.nn.MultiheadAttention",
     "apex.contrib.nccl_allocator": "use torch.cuda.MemPool",
     "apex.contrib.nccl_p2p": "use torch.distributed.batch_isend_irecv",
-    "apex.contrib.openfold_triton": "use scaled_dot_product_attention and torch.compile",
-    "apex.contrib.peer_memory": "use torch.distributed.batch_isend_irecv",
-    "apex.contrib.sparsity": "use torch.ao.pruning.WeightNormSparsifier",
     "apex.contrib.torchsched": "use torch.compile",
-    "apex.contrib.transducer": "use torchaudio.functional.rnnt_loss",
     "apex.optimizers.FP16_Optimizer": "use apex.contrib.optimizers, which has its FusedAdam too",
-    "apex.parallel.multiproc": "use torchrun",
-    "apex.reparameterization": "use torch.nn.utils.parametrizations.weight_norm",
     "apex.transformer.amp": "use torch.amp.GradScaler, and all-reduce its overflow flag",
     "apex.transformer.layers": "use apex.normalization",
     "apex.transformer.microbatches": _MEGATRON,

@@ -1,9 +1,12 @@
 """Fused layers for every device, under apex's names. See docs/layers.md."""
 
+from ._attention import EncdecMultiheadAttn, SelfMultiheadAttn, fast_mask_softmax_dropout_func
 from ._bias_act import fused_bias_activation
+from ._bottleneck import Bottleneck, FrozenBatchNorm2d, SpatialBottleneck
 from ._cross_entropy import SoftmaxCrossEntropyLoss, softmax_cross_entropy
 from ._dense import MLP, FusedDense, FusedDenseGeluDense, fused_dense
 from ._fuse import FusionReport, fuse_layers
+from ._index_mul import index_mul_2d
 from ._norm import fused_layer_norm, fused_layer_norm_affine, fused_rms_norm, fused_rms_norm_affine
 from ._norm_modules import (
     FastLayerNorm,
@@ -12,6 +15,7 @@ from ._norm_modules import (
     MixedFusedLayerNorm,
     MixedFusedRMSNorm,
 )
+from ._packed_attention import packed_attention
 from ._rotary import (
     fused_apply_rotary_pos_emb,
     fused_apply_rotary_pos_emb_2d,
@@ -26,6 +30,7 @@ from ._softmax import (
     scaled_softmax,
     scaled_upper_triang_masked_softmax,
 )
+from ._transducer_joint import TransducerJoint
 from ._weight_grad import wgrad_gemm_accum_fp16, wgrad_gemm_accum_fp32
 
 # apex has these apart; here each function takes any mix of dtypes, and any size.
@@ -36,7 +41,10 @@ generic_scaled_masked_softmax = scaled_masked_softmax
 __all__ = [
     "MLP",
     "AttnMaskType",
+    "Bottleneck",
+    "EncdecMultiheadAttn",
     "FastLayerNorm",
+    "FrozenBatchNorm2d",
     "FusedDense",
     "FusedDenseGeluDense",
     "FusedLayerNorm",
@@ -46,7 +54,11 @@ __all__ = [
     "GenericFusedScaleMaskSoftmax",
     "MixedFusedLayerNorm",
     "MixedFusedRMSNorm",
+    "SelfMultiheadAttn",
     "SoftmaxCrossEntropyLoss",
+    "SpatialBottleneck",
+    "TransducerJoint",
+    "fast_mask_softmax_dropout_func",
     "fuse_layers",
     "fused_apply_rotary_pos_emb",
     "fused_apply_rotary_pos_emb_2d",
@@ -59,8 +71,10 @@ __all__ = [
     "fused_rms_norm",
     "fused_rms_norm_affine",
     "generic_scaled_masked_softmax",
+    "index_mul_2d",
     "mixed_dtype_fused_layer_norm_affine",
     "mixed_dtype_fused_rms_norm_affine",
+    "packed_attention",
     "scaled_masked_softmax",
     "scaled_softmax",
     "scaled_upper_triang_masked_softmax",

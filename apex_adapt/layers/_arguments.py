@@ -36,6 +36,11 @@ def check_rank(name: str, tensor: Tensor, *dimensions: str) -> None:
         raise ValueError(f"{name} must be [{layout}], but has shape {tuple(tensor.shape)}")
 
 
+def check_probability(name: str, value: float) -> None:
+    if not 0 <= value <= 1:
+        raise ValueError(f"{name} must be from 0 to 1, not {value}")
+
+
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     """What autocast, which O1 rides on, would narrow x to."""
     if x.is_meta or x.dtype is torch.float64:

@@ -7,7 +7,7 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
-from ._arguments import check_device, check_floats, check_rank, dtype_or_type
+from ._arguments import check_device, check_floats, check_probability, check_rank, dtype_or_type
 from ._op import Op, empty_like, empty_statistic
 
 
@@ -18,6 +18,11 @@ def softmax_cross_entropy(
 
     A row whose label is `padding_idx` has no loss and no gradient.
     """
+    check_cross_entropy(logits, labels, smoothing)
+    return cross_entropy(logits, labels, smoothing, padding_idx)[0]
+
+
+def check_cross_entropy(logits: Tensor, labels: Tensor, smoothing: float) -> None:
     check_floats("logits", logits)
     check_rank("logits", logits, "rows", "classes")
     if dtype_or_type(labels) is not torch.int64:
@@ -28,9 +33,7 @@ def softmax_cross_entropy(
             f"logits of shape {tuple(logits.shape)} and labels of shape {tuple(labels.shape)} do "
             "not fit: there must be one label per row, and at least one class"
         )
-    if not 0 <= smoothing <= 1:
-        raise ValueError(f"smoothing must be from 0 to 1, not {smoothing}")
-    return cross_entropy(logits, labels, smoothing, padding_idx)[0]
+    check_probability("smoothing", smoothing)
 
 
 class SoftmaxCrossEntropyLoss:

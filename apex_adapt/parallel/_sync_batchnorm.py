@@ -49,20 +49,28 @@ class SyncBatchNorm(_BatchNorm):
                 f"expected {self.num_features} channels in dimension "
                 f"{-1 if self.channel_last else 1}; got shape {tuple(input.shape)}"
             )
-        if self.training and has_group() and dist.get_world_size(self.process_group) > 1:
+        if self.training and self._has_peers():
             with disable_casts():
-                y = _Normalize.apply(x, self.weight, self.bias, self)
+                y = _Normalize.apply(x, *self._affine_parameters(), self)
         else:
             y = super().forward(x)
         y = y.movedim(1, -1) if self.channel_last else y
-        y = y if z is None else y + z
-        return y.relu() if self.fuse_relu else y
+        if z is None:
+            return y.relu() if self.fuse_relu else y
+        return (y + z).relu_() if self.fuse_relu else y + z
 
     def __deepcopy__(self, memo: dict[int, Any]) -> SyncBatchNorm:
         memo[id(self.process_group)] = self.process_group  # a group cannot be copied
         twin = memo[id(self)] = type(self).__new__(type(self))
         twin.__setstate__(copy.deepcopy(vars(self), memo))
         return twin
+
+    def _has_peers(self) -> bool:
+        return has_group() and dist.get_world_size(self.process_group) > 1
+
+    def _affine_parameters(self) -> tuple[Tensor | None, Tensor | None]:
+        """The weight and the bias of a synchronized pass."""
+        return self.weight, self.bias
 
     def _check_input_dim(self, input: Tensor) -> None:
         if input.dim() < 2:

@@ -29,7 +29,7 @@ def names(cell):
 
 
 def our_public_objects():
-    features = "amp combine layers optimizers parallel profiler.pyprof.nvtx"
+    features = "amp combine layers optimizers parallel profiler.pyprof.nvtx sparsity"
     modules = [import_module(f"apex_adapt.{name}") for name in features.split()]
     return [getattr(module, name) for module in modules for name in module.__all__]
 
@@ -94,7 +94,7 @@ def test_an_unknown_name_points_to_the_page(apex):
 
 
 def test_a_client_may_ask_whether_a_part_exists(apex):
-    assert find_spec("apex.contrib.sparsity") is None
+    assert find_spec("apex.contrib.nccl_allocator") is None
     assert find_spec("apex.contrib.xentropy") is not None
 
 
@@ -135,6 +135,10 @@ def test_importing_is_silent_patches_nothing_and_chooses_no_device():
         import apex
         assert not {"apex_adapt.layers", "apex_adapt.parallel", "torch._dynamo"} & set(sys.modules)
         apex.amp, apex.optimizers, apex.normalization, apex.parallel, apex.fp16_utils
+        assert not {"apex_adapt.sparsity", "apex_adapt.compat._contrib"} & set(sys.modules)
+        for name in apex_adapt.compat._map.MODULES:
+            if name.startswith(("apex.contrib", "apex.RNN", "apex.reparam", "apex.parallel")):
+                importlib.import_module(name)
         assert all(vars(o)[k] is v for o, old in zip(owners, before) for k, v in old.items())
         assert apex_adapt.dispatch._runtime._active is None
         assert not [name for name in sys.modules if name.startswith("apex_adapt_backends")]

@@ -1,0 +1,1 @@
+"""The parts of `apex.contrib` that only old code wants. Each loads when its name is imported."""

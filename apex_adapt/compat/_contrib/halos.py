@@ -1,0 +1,77 @@
+"""`peer_memory`, and the exchangers of `bottleneck` that new code has no use for."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+from torch import Tensor
+
+from ...parallel._halo import HaloExchanger, HaloExchangerSendRecv
+
+
+class HaloExchangerNoComm(HaloExchanger):
+    """For timing only: it hands back its own two halos, swapped."""
+
+    def _exchange(self, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+        return right.clone(), left.clone()
+
+
+class PeerMemoryPool:
+    """Only what the exchangers are given. They send point to point, so it holds no memory."""
+
+    def __init__(
+        self, static_size: int, dynamic_size: int, peer_ranks: Sequence[int] | None = None
+    ) -> None:
+        self.static_size, self.dynamic_size, self.peer_ranks = static_size, dynamic_size, peer_ranks
+
+    def reset(self) -> None:
+        """No exchange uses the pool up, so there is nothing to rewind."""
+
+    def allocate_peer_tensors(self, *args: Any, **kwargs: Any) -> list[Tensor]:
+        raise NotImplementedError(
+            "torch.distributed has no portable view of another rank's memory. Use a halo "
+            "exchanger, or torch.distributed.batch_isend_irecv."
+        )
+
+
+class HaloExchangerPeer(HaloExchangerSendRecv):
+    """`HaloExchangerSendRecv`. The last three arguments served apex's transport."""
+
+    def __init__(
+        self,
+        ranks: Sequence[int],
+        rank_in_group: int,
+        peer_pool: PeerMemoryPool,
+        explicit_nhwc: bool,
+        numSM: int = 0,
+    ) -> None:
+        super().__init__(ranks, rank_in_group)
+        self.peer_pool = peer_pool
+
+
+class PeerHaloExchanger1d:
+    """Fills the padding of a slab, `half_halo` deep at each end, from the neighbours' slabs."""
+
+    def __init__(
+        self, ranks: Sequence[int], rank_in_group: int, peer_pool: PeerMemoryPool, half_halo: int
+    ) -> None:
+        self._exchanger = HaloExchangerSendRecv(ranks, rank_in_group)
+        self.peer_pool, self.half_halo = peer_pool, half_halo
+
+    def __call__(
+        self,
+        y: Tensor,
+        H_split: bool = True,
+        explicit_nhwc: bool = False,
+        numSM: int = 0,
+        diagnostics: bool = False,
+    ) -> None:
+        """Works in place on y, which is padded along H, or along W if not `H_split`."""
+        dim, depth = (2 if H_split else 3) - bool(explicit_nhwc), self.half_halo
+        if y.dim() != 4 or y.shape[dim] < 3 * depth:
+            raise ValueError(
+                f"y must be 4-D, with two halos of {depth} and at least as much between them along "
+                f"dimension {dim}, but has shape {tuple(y.shape)}"
+            )
+        starts = depth, y.shape[dim] - 2 * depth, 0, y.shape[dim] - depth
+        self._exchanger.left_right_halo_exchange(*(y.narrow(dim, at, depth) for at in starts))

@@ -1,0 +1,39 @@
+"""Checks of lengths, offsets and labels, which never make the host wait for an accelerator."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ._arguments import check_device, dtype_or_type
+
+
+def check_integers(name: str, tensor: Tensor, shape: tuple[int, ...], beside: Tensor) -> None:
+    given = dtype_or_type(tensor)
+    if given not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must be an int32 or int64 tensor, not {given}")
+    check_device(name, tensor, beside)
+    if tensor.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, but has {tuple(tensor.shape)}")
+
+
+def is_on_host(tensor: Tensor) -> bool:
+    """Whether Python can read the values at no cost."""
+    return type(tensor) is Tensor and tensor.is_cpu and not torch.compiler.is_compiling()
+
+
+def check_values(name: str, values: Tensor, valid: Tensor, rule: str) -> None:
+    """Raises an IndexError unless all of `valid` holds, or asserts that on an accelerator."""
+    if not is_on_host(valid):
+        torch._assert_async(valid.all(), f"{name} must be {rule}")
+    elif not valid.all():
+        index = (~valid).nonzero()[0].tolist()
+        raise IndexError(f"{name}{index} is {values[tuple(index)].item()}, but must be {rule}")
+
+
+def check_offsets(batch_offset: Tensor, cells: Tensor, total: int, formula: str) -> None:
+    """`cells` has each sequence's number of them, and `total` is how many the caller counts."""
+    check_integers("batch_offset", batch_offset, tuple(cells.shape), cells)
+    check_values("batch_offset", batch_offset, batch_offset == cells.cumsum(0), formula)
+    counted = cells.sum()[None]
+    check_values(f"the end of {formula}", counted, counted == total, "the number of packed cells")

@@ -1,0 +1,98 @@
+"""The joint of a transducer (RNN-T): every frame plus every state of the predictor."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from ._arguments import check_floats, check_probability, check_rank
+from ._indices import check_integers, check_offsets, check_values
+
+
+class TransducerJoint(nn.Module):
+    """h[b, t, u] = f[b, t] + g[b, u], then a ReLU if `relu`, then dropout if `dropout`.
+
+    Dropout has the probability `dropout_prob`, and applies in training mode. With `pack_output`
+    only the cells within the lengths are made. With `probe_mask`, each call that has a ReLU or
+    dropout appends what they kept to `mask_probe`. `opt` and `fwd_tile_size` tuned apex's kernels.
+    """
+
+    def __init__(
+        self,
+        pack_output: bool = False,
+        relu: bool = False,
+        dropout: bool = False,
+        opt: int = 1,
+        fwd_tile_size: int = 4,
+        dropout_prob: float = 0,
+        probe_mask: bool = False,
+    ) -> None:
+        super().__init__()
+        check_probability("dropout_prob", dropout_prob)
+        self.pack_output, self.relu = pack_output, relu
+        self.dropout, self.dropout_prob = dropout, dropout_prob
+        self.mask_probe: list[Tensor] | None = [] if probe_mask and (relu or dropout) else None
+
+    def forward(
+        self,
+        f: Tensor,
+        g: Tensor,
+        f_len: Tensor,
+        g_len: Tensor,
+        batch_offset: Tensor | None = None,
+        packed_batch: int = 0,
+    ) -> Tensor:
+        """Takes f [batch, frames, hidden] and g [batch, states, hidden], with their lengths.
+
+        Returns [batch, frames, states, hidden], with -1 outside the lengths. Packed, it returns
+        [packed_batch, hidden], and needs `batch_offset` = cumsum(f_len * g_len) and `packed_batch`,
+        its last entry.
+        """
+        _check(f, g, f_len, g_len)
+        if self.pack_output:
+            return self._activate(_packed_sums(f, g, f_len, g_len, batch_offset, packed_batch))
+        h = self._activate(f[:, :, None] + g[:, None])
+        frames, states = (torch.arange(x.shape[1], device=f.device) for x in (f, g))
+        inside = (frames < f_len[:, None])[:, :, None] & (states < g_len[:, None])[:, None]
+        return h.where(inside[..., None], -1)
+
+    def _activate(self, h: Tensor) -> Tensor:
+        kept = None
+        if self.relu:
+            h = h.relu_()
+        if self.dropout and self.training:
+            h, kept = torch.native_dropout(h, self.dropout_prob, True)
+        if self.mask_probe is not None:
+            kept = h > 0 if self.relu else kept
+            if kept is not None:
+                self.mask_probe.append(kept)
+        return h
+
+
+def _check(f: Tensor, g: Tensor, f_len: Tensor, g_len: Tensor) -> None:
+    check_floats("f", f)
+    check_floats("g", g, f)
+    check_rank("f", f, "batch", "frames", "hidden")
+    check_rank("g", g, "batch", "states", "hidden")
+    if f.shape[::2] != g.shape[::2]:
+        raise ValueError(
+            f"f {tuple(f.shape)} and g {tuple(g.shape)} must have one batch size and one width"
+        )
+    for name, lengths, x in (("f_len", f_len, f), ("g_len", g_len, g)):
+        check_integers(name, lengths, (len(x),), x)
+        fit = (lengths >= 0) & (lengths <= x.shape[1])
+        check_values(name, lengths, fit, f"from 0 to the size of {name[0]}'s dimension 1")
+
+
+def _packed_sums(
+    f: Tensor, g: Tensor, f_len: Tensor, g_len: Tensor, batch_offset: Tensor | None, total: int
+) -> Tensor:
+    if batch_offset is None:
+        raise ValueError("pack_output needs batch_offset = cumsum(f_len * g_len), and packed_batch")
+    counts = f_len.long() * g_len
+    check_offsets(batch_offset, counts, total, "cumsum(f_len * g_len)")
+    cells = torch.arange(total, device=f.device)
+    sequence = torch.searchsorted(batch_offset.long().contiguous(), cells, right=True)
+    within, width = cells - (batch_offset - counts)[sequence], g_len[sequence]
+    frames = f.flatten(0, 1).index_select(0, sequence * f.shape[1] + within // width)
+    return frames + g.flatten(0, 1).index_select(0, sequence * g.shape[1] + within % width)
