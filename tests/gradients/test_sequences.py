@@ -1,0 +1,10 @@
+import pytest
+
+from tests.gradients.sequences import check
+
+
+@pytest.mark.parametrize("first_seed", range(0, 300, 50))
+def test_random_sequences_of_actions_agree_with_the_docs(first_seed, tmp_path):
+    for seed in range(first_seed, first_seed + 50):
+        failure = check(seed, tmp_path)
+        assert failure is None, failure
