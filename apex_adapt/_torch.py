@@ -7,6 +7,7 @@ The `torch._foreach_*` ops are documented, so they do not count as private.
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
@@ -25,10 +26,12 @@ has_kernel = torch._C._dispatch_has_kernel
 has_kernel_for_dispatch_key = torch._C._dispatch_has_kernel_for_dispatch_key
 
 # Modes, transforms and tracers.
+DisableAutocast = torch._C._DisableAutocast
 DisableTorchFunction = torch._C.DisableTorchFunction
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 are_functorch_transforms_active = torch._C._are_functorch_transforms_active
 current_dispatch_mode = _python_dispatch._get_current_dispatch_mode
+disable_dynamo = torch._disable_dynamo
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 is_functorch_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 is_jit_tracing = torch._C._is_tracing
@@ -52,11 +55,14 @@ is_profiler_enabled = torch._C._autograd._profiler_enabled
 BatchNorm = batchnorm._BatchNorm
 device_constructors = _device._device_constructors
 flatten_dense_tensors = torch._utils._flatten_dense_tensors
-foreach_supported_types = _foreach_utils._foreach_supported_types
+foreach_supported_types: list[list[Any]] = [
+    _foreach_utils._foreach_supported_types,
+    sys.modules[torch.optim.Optimizer.__module__]._foreach_supported_types,
+]
 unflatten_dense_tensors = torch._utils._unflatten_dense_tensors
 
 ATTRIBUTES = {
-    "Tensor": ("_base", "_is_zerotensor", "_version"),
+    "Tensor": ("_base", "_is_zerotensor", "_use_count", "_version"),
     "DTensor": ("_local_tensor",),
     "autograd.Node": ("_sequence_nr",),
     "OpOverload": ("_schema",),

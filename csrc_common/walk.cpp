@@ -4,6 +4,7 @@
 // below are that interface's ABI, major version 1.
 #include <pybind11/pybind11.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <vector>
@@ -135,6 +136,52 @@ py::list attributes(const py::list& items, const py::str& name, const py::object
   return result;
 }
 
+bool any_attribute(const py::list& items, const py::str& name) {
+  for (size_t i = 0; i < items.size(); ++i) {
+    look_ahead(items, i);
+    if (!py::getattr(PyList_GET_ITEM(items.ptr(), i), name).is_none()) return true;
+  }
+  return false;
+}
+
+// `values` is a list with one for each item, or None for all of them.
+void set_attributes(const py::list& items, const py::str& name, const py::object& values) {
+  const py::list each = values.is_none() ? py::list() : py::list(values);
+  for (size_t i = 0; i < items.size(); ++i) {
+    look_ahead(items, i);
+    py::setattr(PyList_GET_ITEM(items.ptr(), i), name, values.is_none() ? values : each[i]);
+  }
+}
+
+py::list versions(const py::list& tensors) {
+  static PyObject* const name = PyUnicode_InternFromString("_version");
+  return attributes(tensors, py::reinterpret_borrow<py::str>(name), py::none());
+}
+
+// The indices of ranges without which none would overlap. Both arguments are 64-bit buffers.
+py::list overlapping(const py::buffer& starts, const py::buffer& sizes) {
+  const py::buffer_info start_info = starts.request(), size_info = sizes.request();
+  if (start_info.size != size_info.size) throw py::value_error("each start needs a size");
+  const auto* start = static_cast<const uint64_t*>(start_info.ptr);
+  const auto* size = static_cast<const uint64_t*>(size_info.ptr);
+  std::vector<std::pair<uint64_t, py::ssize_t>> order;
+  order.reserve(size_info.size);
+  for (py::ssize_t i = 0; i < size_info.size; ++i) {
+    if (size[i]) order.emplace_back(start[i], i);
+  }
+  std::sort(order.begin(), order.end());
+  py::list found;
+  uint64_t end = 0;
+  for (const auto& [first, index] : order) {
+    if (first < end) {
+      found.append(index);
+    } else {
+      end = first + size[index];
+    }
+  }
+  return found;
+}
+
 // Whether the values of all `dicts`, one after another, are the very objects in `values`.
 bool hold_same_values(const py::list& dicts, const py::list& values) {
   PyObject** expected = PySequence_Fast_ITEMS(values.ptr());
@@ -162,7 +209,11 @@ PYBIND11_MODULE(_walk_native, module) {
   py::class_<Walker>(module, "Walker", py::module_local())
       .def(py::init<const py::type&>())
       .def("survey", &Walker::survey);
-  module.def("attributes", attributes);
+  module.def("any_attribute", any_attribute);
+  module.def("attributes", attributes, py::arg(), py::arg(), py::arg("for_none") = py::none());
   module.def("hold_same_values", hold_same_values);
+  module.def("overlapping", overlapping);
   module.def("same_objects", same_objects);
+  module.def("set_attributes", set_attributes);
+  module.def("versions", versions);
 }

@@ -10,50 +10,75 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.modules.module import Module, register_module_module_registration_hook
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from ..combine._ranks import Group, broadcast, has_group, has_peers, require_same
+from ..gradients._buffers import GradBuffers
 from ..gradients._masters import Masters, link_of, links_of
+from ..gradients._reader import any_grad
+from ..gradients._reducer import Reducer, Reduction
 
 _UNREBUILDABLE = (
     "a DistributedDataParallel with its own process group, a communication hook or "
     "delay_all_reduce_named_params"
 )
 
-_wrappers_made = 0
-_watch: RemovableHandle | None = None
-_manual: WeakKeyDictionary[object, set[int]] = WeakKeyDictionary()
+
+class _Known:
+    """The wrappers that amp has seen being made, or has found.
+
+    Attributes:
+        manual: the ids of the weights of each `parallel.Reducer`.
+        version: changes whenever there may be a new wrapper.
+    """
+
+    def __init__(self) -> None:
+        self.wrappers: WeakSet[DistributedDataParallel] = WeakSet()
+        self.manual: WeakKeyDictionary[object, set[int]] = WeakKeyDictionary()
+        self.version = 0
+        self.hook: RemovableHandle | None = None
+
+    def note(self, parent: object, *_: object) -> None:
+        if isinstance(parent, DistributedDataParallel) and parent not in self.wrappers:
+            self.wrappers.add(parent)
+            self.version += 1
+
+    def around(self, weights: list[Tensor]) -> list[DistributedDataParallel]:
+        ids = set(map(id, weights))
+        whole = (wrapper for wrapper in self.wrappers if hasattr(wrapper, "reducer"))
+        return [wrapper for wrapper in whole if not ids.isdisjoint(map(id, wrapper.parameters()))]
+
+
+_known = _Known()
 
 
 def watch_for_wrappers() -> None:
-    global _watch
-    _watch = _watch or register_module_module_registration_hook(_note_wrapper)
+    _known.hook = _known.hook or register_module_module_registration_hook(_known.note)
 
 
 def stop_watching() -> None:
-    global _watch
-    if _watch is not None:
-        _watch.remove()
-        _watch = None
-
-
-def _note_wrapper(parent: Module, name: str, child: Module) -> None:
-    global _wrappers_made
-    _wrappers_made += isinstance(parent, DistributedDataParallel)
+    if _known.hook is not None:
+        _known.hook.remove()
+        _known.hook = None
 
 
 def wrappers_of(weights: Iterable[Tensor]) -> list[DistributedDataParallel]:
-    """A module does not know what wraps it, so a distributed run searches the heap."""
-    ids = set(map(id, weights)) if has_group() else set()
-    if not ids:
+    """A module does not know what wraps it, so one made before `initialize` has to be found.
+
+    The heap is searched only if no wrapper is known, and yet something in torch holds a weight, as
+    a wrapper's reducer does.
+    """
+    listed = list(weights) if has_group() else []
+    if not (_known.around(listed) or any(weight._use_count() > 1 for weight in listed)):
         return []
-    gc.collect()
-    found = (x for x in gc.get_objects() if issubclass(type(x), DistributedDataParallel))
-    return [
-        x for x in found if hasattr(x, "reducer") and not ids.isdisjoint(map(id, x.parameters()))
-    ]
+    gc.collect()  # A wrapper that the script has dropped lingers in a reference cycle.
+    if not _known.around(listed):
+        for found in gc.get_objects():
+            if issubclass(type(found), DistributedDataParallel):
+                _known.note(found)
+    return _known.around(listed)
 
 
 def _can_rebuild(wrapper: DistributedDataParallel) -> bool:
@@ -83,61 +108,62 @@ def rebuild(wrapper: DistributedDataParallel) -> None:
 
 def note_manual_averaging(reducer: object, weights: list[Tensor]) -> None:
     """`reducer` averages these weights' gradients, but perhaps only after amp has checked them."""
-    global _wrappers_made
-    _wrappers_made += 1
-    _manual[reducer] = set(map(id, weights))
+    _known.manual[reducer] = set(map(id, weights))
+    _known.version += 1
 
 
-class Wrappers:
-    """The DDP wrappers round one optimizer's weights.
-
-    Attributes:
-        own_grads: the gradients are views of their buckets.
-    """
+class TorchDDP(Reducer):
+    """Leaves the averaging to whatever wrappers there are round one optimizer's weights."""
 
     def __init__(self) -> None:
-        self.own_grads = False
+        self.wrappers: WeakSet[DistributedDataParallel] = WeakSet()
         self._groups: list[Group] = []
-        self._uninformed: list[Group] = []
-        self._found: WeakSet[DistributedDataParallel] = WeakSet()
-        self._searched_at = -1
+        self._flag_groups: list[Group] = []
         self._weights: list[Tensor] = []
+        self._version = -1  # of `_known`, when `_weights` were looked up
 
-    def __bool__(self) -> bool:
-        return bool(self._found)
+    def replicas(self) -> list[Group]:
+        return [] if self._flag_groups else self._groups
 
-    def meet(self, weights: list[Tensor]) -> bool:
-        """Looks for wrappers if any may be new, and returns whether there were."""
-        if (self._searched_at == _wrappers_made and weights is self._weights) or not has_peers():
-            return False
-        served = set(map(id, self._weights))
-        self._searched_at, self._weights = _wrappers_made, weights
-        new = [wrapper for wrapper in wrappers_of(weights) if wrapper not in self._found]
-        self._found.update(new)
-        self.own_grads = any(wrapper.gradient_as_bucket_view for wrapper in self._found)
+    def follow(self, buffers: GradBuffers) -> None:
+        if buffers.rows.weights is not self._weights:
+            wrappers_of(buffers.rows.weights)
 
-        ids, owners = set(map(id, weights)), _owners(self._found)
-        groups = dict.fromkeys(owners[id(w)] for w in weights if id(w) in owners)
-        self._groups = list(groups)
-        self._uninformed = [] if len(groups) == 1 and ids <= set(owners) else list(groups)
-        if any(not ids.isdisjoint(averaged) for averaged in _manual.values()):
-            self._uninformed.append(None)
+    def prepare(self, buffers: GradBuffers) -> bool:
+        weights, owned_grads = buffers.rows.weights, self.owns_grads
+        if self._version != _known.version or weights is not self._weights:
+            if has_peers():
+                self._meet(weights, wrappers_of(weights) if _known.around(weights) else [])
+            self._version, self._weights = _known.version, weights
+        return self.owns_grads != owned_grads
+
+    def reduction(self, buffers: GradBuffers) -> Reduction:
+        rows = buffers.rows
+        groups = [*self._flag_groups, *rows.shard_groups]
+        held_back = bool(rows.shard_groups) and not any_grad(rows.weights)  # FSDP2 sets no `.grad`.
+        if self._groups and not all(x.require_forward_param_sync for x in self.wrappers):
+            held_back = True
+            if not all(x.require_backward_grad_sync for x in self.wrappers):  # Still in `no_sync`.
+                groups += self._groups
+        return Reduction(groups, held_back)
+
+    def _meet(self, weights: list[Tensor], found: list[DistributedDataParallel]) -> None:
+        new = [wrapper for wrapper in found if wrapper not in self.wrappers]
+        self.wrappers.update(new)
+        self.owns_grads = any(wrapper.gradient_as_bucket_view for wrapper in self.wrappers)
+
+        ids, owners = set(map(id, weights)), _owners(self.wrappers)
+        self._groups = list(dict.fromkeys(owners[id(w)] for w in weights if id(w) in owners))
+        # An inf travels with the gradients only if one group averages them all.
+        self._flag_groups = [] if len(self._groups) == 1 and ids <= set(owners) else [*self._groups]
+        if any(not ids.isdisjoint(averaged) for averaged in _known.manual.values()):
+            self._flag_groups.append(None)
 
         # DDP's opening broadcast carried only the weights, so the masters' low bits still differ.
-        served.difference_update(_owners(new))
-        fresh = [weight for weight in weights if id(weight) not in served]
-        for group in groups:
+        equal = set(map(id, self._weights)).difference(_owners(new))
+        fresh = [weight for weight in weights if id(weight) not in equal]
+        for group in self._groups:
             _broadcast_masters([w for w in fresh if owners.get(id(w)) is group], group)
-        return bool(new)
-
-    def uninformed(self) -> list[Group]:
-        """The groups whose ranks might not find this rank's inf in their own gradients."""
-        in_no_sync = any(not wrapper.require_backward_grad_sync for wrapper in self._found)
-        return self._uninformed + (self._groups if in_no_sync and self.await_reduction() else [])
-
-    def await_reduction(self) -> bool:
-        """Whether the last backward was kept to this rank, as it is under `no_sync`."""
-        return any(not wrapper.require_forward_param_sync for wrapper in self._found)
 
 
 def _owners(wrappers: Iterable[DistributedDataParallel]) -> dict[int, Group]:
@@ -163,6 +189,6 @@ def _broadcast_masters(weights: list[Tensor], group: Group) -> None:
     masters.adopt_weights()
     broadcast(masters.tensors, group)
     masters.mark_equal()
-    with torch.no_grad():  # through `.data`, since a forward pass may have saved the weights
+    with torch.no_grad():  # The write goes through `.data`, since a forward may have saved them.
         for weight, master in zip(masters.weights, masters.tensors):
             weight.data.copy_(master)

@@ -6,30 +6,21 @@ import copy
 import re
 import traceback
 from typing import Any, Callable, Iterator, Sequence
-from weakref import WeakMethod
 
 import torch
 from torch import nn
 
 from ..gradients import _masters
+from ..gradients._gradients import release_stepped_grads
 from ._casts import disable_casts
 from ._nested import cast_floats
 
 _DTYPE_MISMATCH = re.compile(r"dtype|scalar type|type \(.*\) should be the same")
 
-_chores: set[WeakMethod[Callable[[], None]]] = set()
-
-
-def before_next_forward(method: Callable[[], None]) -> None:
-    _chores.add(WeakMethod(method))
-
 
 def prepare_forward(links: Sequence[_masters.Link]) -> None:
     """Runs before any module with master weights."""
-    while _chores:
-        chore = _chores.pop()()
-        if chore is not None:
-            chore()
+    release_stepped_grads()
     _masters.publish(links)
 
 

@@ -15,8 +15,9 @@ from torch.optim import Optimizer
 from ..combine._ranks import has_peers, require_group
 from ..dispatch._runtime import Runtime, activate, home_device, prepare, runtime
 from ..gradients import _masters
+from ..gradients._master_weight import withdraw_from_torch
 from . import _casts, _checkpoint, _dcp, _ddp, _functions, _model, _optimizer, _widen
-from ._averaging import AVERAGED_TWICE, forget_equal, start_equal
+from ._combine_ddp import AVERAGED_TWICE, forget_equal, start_equal
 from ._options import Options, resolve
 from ._scaler import LossScaler
 from ._state import Call, _amp_state
@@ -50,6 +51,7 @@ def initialize(
     profile: str | os.PathLike[str] | None = None,
     half_dtype: torch.dtype | str | None = None,
     defer_unscale: bool = False,
+    overflow_group: dist.ProcessGroup | None = None,
 ) -> Any:
     """Sets models and optimizers up for mixed precision, in place, and returns them.
 
@@ -118,6 +120,7 @@ def reset() -> None:
     for wrapper in wrappers:
         _ddp.rebuild(wrapper)
     _masters.unlink_all()
+    withdraw_from_torch()
     _ddp.stop_watching()
     forget_equal()
     _functions.forget_registered()
@@ -162,7 +165,7 @@ def _call_for(
     optimizers: list[Optimizer], options: Options, chosen: Runtime, device: torch.device
 ) -> Call:
     """Optimizers that have all been here before carry on with their scalers."""
-    theirs = {g.call if g else None for g in map(_optimizer.gradients_of, optimizers)}
+    theirs = set(map(_optimizer.call_of, optimizers))
     if len(theirs) == 1 and (call := theirs.pop()):
         return call
     scalers = [

@@ -1,73 +1,139 @@
-"""Puts an optimizer under amp, by methods set on the instance, and takes it out again."""
+"""Puts an optimizer under amp, and takes it out again.
+
+Our own optimizers only get other `Gradients`. A stock one has its methods wrapped on the instance.
+"""
 
 from __future__ import annotations
 
 import functools
 import types
 import weakref
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..gradients._masters import link_of
+from ..gradients._combined import CombineOptions, Flats
+from ..gradients._gradients import Gradients
+from ..gradients._masters import Masters, links_of
+from ..gradients._policy import Policy
+from ..gradients._reducer import Reducer
 from ..optimizers._engine import FusedOptimizer, is_sharded, runs_on_engine
-from ._combined import Flats
-from ._gradients import ScaledGradients
+from . import _model
+from ._combine_ddp import CombinedDDP, start_equal
+from ._ddp import TorchDDP
 from ._options import Options
+from ._overflow_log import OverflowLog
 from ._state import Call
-from ._step import fused_step, stock_step
-from ._swap import move_state, state_for_copying, swap_out_masters, watch_loads
-
-_OVERRIDDEN = ("step", "zero_grad", "add_param_group")
+from ._step import stock_step
+from ._swap import move_state, state_for_copying, swap_in_masters, swap_out_masters, watch_loads
 
 
 class Stash:
     """What amp keeps for one optimizer. Trainers test for its attribute, `_amp_stash`."""
 
     def __init__(self, optimizer: Optimizer, call: Call) -> None:
-        make = getattr(type(optimizer), "_amp_gradients", ScaledGradients)  # a sharded one's own
-        self.gradients: ScaledGradients = make(optimizer, call)
-        self._replaced = {name: vars(optimizer).get(name) for name in _OVERRIDDEN}
-        self._optimizer = weakref.ref(optimizer)
+        self.call = call
+        self.gradients = Gradients(optimizer, _policy(optimizer, call), _reducer(optimizer, call))
+        self.replaced: dict[str, Any] = {}  # the instance's own methods, or None, by name
+        self.optimizer = weakref.ref(optimizer)
         self._hooks = watch_loads(optimizer) if call.options.master_weights else []
 
     def original(self, name: str) -> Callable[..., Any]:
-        optimizer = self._optimizer()
-        return self._replaced[name] or getattr(type(optimizer), name).__get__(optimizer)
+        optimizer = self.optimizer()
+        return self.replaced[name] or getattr(type(optimizer), name).__get__(optimizer)
 
     def restore(self, optimizer: Optimizer) -> None:
         for hook in self._hooks:
             hook.remove()
-        for name, method in self._replaced.items():
+        for name, method in self.replaced.items():
             vars(optimizer).pop(name)
             vars(optimizer).update({name: method} if method else {})
 
 
+def _policy(optimizer: Optimizer, call: Call) -> Policy:
+    options, fused = call.options, runs_on_engine(optimizer)
+    lazy = options.master_weights and not getattr(optimizer, "materialize_master_grads", True)
+    combine = None
+    wanted = options.combine_grad or getattr(optimizer, "is_npu_fused_optimizer", False)
+    if wanted and not is_sharded(optimizer):
+        persistent = call.runtime.profile.combine["persistent"]
+        combine = CombineOptions(persistent, options.check_combined_tensors)
+    return Policy(
+        device=call.device,
+        fused=fused,
+        checks=options.skips_overflows,
+        scales=options.loss_scale != 1,
+        defers=fused and bool(options.defer_unscale or lazy),
+        narrow=fused and bool(options.master_weights) and _keeps_masters(optimizer),
+        combine=combine,
+        flag_groups=[] if options.overflow_group is None else [options.overflow_group],
+        report=OverflowLog(),
+        admit=None if is_sharded(optimizer) else functools.partial(_admit, options),
+    )
+
+
+def _reducer(optimizer: Any, call: Call) -> Reducer:
+    if is_sharded(optimizer):
+        _model.drop_masters(list(optimizer.parameters()))  # Its pieces still have the fp32 values.
+        optimizer._exchange.follows_backward = False
+        return optimizer._exchange
+    if call.options.combine_ddp:
+        return CombinedDDP(call.options.ddp_replica_count, group=None)
+    return TorchDDP()
+
+
+def _keeps_masters(optimizer: Optimizer) -> bool:
+    return getattr(optimizer, "_keeps_masters", False) and not is_sharded(optimizer)
+
+
+def _admit(options: Options, optimizer: Any, groups: Sequence[dict[str, Any]]) -> None:
+    """Gives the weights of these groups masters, and the same values on every rank."""
+    if options.combine_ddp:
+        start_equal([param for group in groups for param in group["params"]])
+    if not options.master_weights:
+        return
+    if _keeps_masters(optimizer):
+        masters = Masters(links_of(param for group in groups for param in group["params"]))
+        if masters.links:
+            masters.adopt_weights()
+            optimizer._adopt_masters(masters.weights, [x.detach() for x in masters.tensors])
+            _model.drop_masters(masters.weights)
+    else:
+        swap_in_masters(optimizer)
+        _model.watch_masters()
+
+
 def as_list(optimizers: Any) -> list[Optimizer]:
     """One optimizer or several, each of them once."""
-    listed = optimizers if isinstance(optimizers, (list, tuple)) else [optimizers]
-    listed = [getattr(optimizer, "_amp_wrapped", optimizer) for optimizer in listed]  # as of LARC
-    for optimizer in listed:
+    listed = []
+    for given in optimizers if isinstance(optimizers, (list, tuple)) else [optimizers]:
+        optimizer = getattr(given, "_amp_wrapped", given)  # LARC wraps one.
         if not isinstance(optimizer, Optimizer):
             raise TypeError(
                 "optimizers must be a torch.optim.Optimizer or a list of them; got "
                 f"{type(optimizer).__name__}"
             )
+        listed.append(optimizer)
     return list(dict.fromkeys(listed))
 
 
-def gradients_of(optimizer: Any) -> ScaledGradients | None:
+def gradients_of(optimizer: Any) -> Gradients | None:
     stash = getattr(optimizer, "_amp_stash", None)
     return stash.gradients if isinstance(stash, Stash) else None
 
 
+def call_of(optimizer: Any) -> Call | None:
+    stash = getattr(optimizer, "_amp_stash", None)
+    return stash.call if isinstance(stash, Stash) else None
+
+
 def check(optimizer: Optimizer, options: Options) -> None:
-    gradients = gradients_of(optimizer)
-    if gradients is not None and gradients.call.options != options:
+    call = call_of(optimizer)
+    if call is not None and call.options != options:
         raise RuntimeError(
             f"this {type(optimizer).__name__} was initialized with "
-            f"{gradients.call.options.differences(options)}. Pass the same options, or call "
+            f"{call.options.differences(options)}. Pass the same options, or call "
             "amp.reset() first."
         )
     if options.combine_ddp and is_sharded(optimizer):
@@ -99,12 +165,17 @@ def _delegates(optimizer: Optimizer) -> bool:
     )
 
 
-def attach(optimizer: Optimizer, call: Call) -> ScaledGradients:
+def attach(optimizer: Optimizer, call: Call) -> Gradients:
     stash = Stash(optimizer, call)
     methods = {method.__name__: method for method in _ADDED}
     methods = {name: method for name, method in methods.items() if not hasattr(optimizer, name)}
     methods["__getstate__"] = _getstate
-    methods.update({m.__name__: _posing_as(stash, m) for m in (step, zero_grad, add_param_group)})
+    wrappers: list[Callable[..., Any]] = [] if stash.gradients.policy.fused else [step]
+    if not isinstance(optimizer, FusedOptimizer):
+        wrappers += [zero_grad, add_param_group]
+    for wrapper in wrappers:
+        stash.replaced[wrapper.__name__] = vars(optimizer).get(wrapper.__name__)
+        methods[wrapper.__name__] = _posing_as(stash, wrapper)
     # Bound to a proxy, so that the optimizer is in no cycle and is freed as promptly as before.
     proxy = weakref.proxy(optimizer)
     bound = {name: types.MethodType(method, proxy) for name, method in methods.items()}
@@ -141,47 +212,37 @@ def _posing_as(stash: Stash, method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def step(stash: Stash, optimizer: Any, closure: Any = None, *args: Any, **kwargs: Any) -> Any:
-    optimizer._opt_called = True  # to a scheduler, a skipped step is still a step
+    optimizer._opt_called = True  # To a scheduler, a skipped step is still a step.
 
-    def inner(*given: Any) -> Any:
-        return stash.original("step")(*(given or [None] * bool(args)), *args, **kwargs)
+    def inner(guarded: Any = None) -> Any:
+        if guarded is None and not args:
+            return stash.original("step")(**kwargs)
+        return stash.original("step")(guarded, *args, **kwargs)
 
-    if stash.gradients.fused:
-        return fused_step(inner, closure)
     return stock_step(inner, closure, optimizer, stash.gradients)
 
 
 def zero_grad(stash: Stash, optimizer: Any, set_to_none: bool | None = None) -> None:
-    if isinstance(optimizer, FusedOptimizer):
-        stash.original("zero_grad")(set_to_none)
-        return
     stash.gradients.zero(set_to_none is not False)
-    if optimizer.__class__.zero_grad is not Optimizer.zero_grad:  # it may have more to clear
+    if optimizer.__class__.zero_grad is not Optimizer.zero_grad:  # The subclass may clear more.
         stash.original("zero_grad")(*([] if set_to_none is None else [set_to_none]))
 
 
 def add_param_group(stash: Stash, optimizer: Any, param_group: dict[str, Any]) -> None:
-    stash.gradients.refresh()
-    known = set(map(id, stash.gradients.params))
     stash.original("add_param_group")(param_group)
-    links = filter(None, map(link_of, optimizer.param_groups[-1]["params"]))
-    if any(id(link.master) in known for link in links):
-        optimizer.param_groups.pop()
-        raise ValueError("some parameters are already in another parameter group")
-    stash.gradients.refresh()
+    stash.gradients.admit_last_group()
 
 
 def _getstate(self: Any) -> dict[str, Any]:
-    gradients: ScaledGradients = self._amp_stash.gradients
-    gradients.refresh()
-    state = self.__class__.__getstate__(self)
-    return state_for_copying(state, gradients.rows.masters) if gradients.rows.mastered else state
+    gradients: Gradients = self._amp_stash.gradients
+    rows, state = gradients.refresh(), self.__class__.__getstate__(self)
+    return state_for_copying(state, rows.masters) if rows.mastered else state
 
 
 def clip_optimizer_grad_norm_fused(self: Any, max_norm: float, norm_type: float = 2) -> Tensor:
     """Clips the total norm of the optimizer's gradients, and returns what it was."""
-    gradients: ScaledGradients = self._amp_stash.gradients
-    return gradients.clip(max_norm, norm_type, at_once=not gradients.fused)
+    gradients: Gradients = self._amp_stash.gradients
+    return gradients.clip(max_norm, norm_type, at_once=True)
 
 
 def clip_model_grad_norm_fused(self: Any, max_norm: float, norm_type: float = 2) -> Tensor:

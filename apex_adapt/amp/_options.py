@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Iterator, Mapping
 
 import torch
+import torch.distributed as dist
 
 from ..dispatch import ScalePolicy
 from ..dispatch._format import HALF_DTYPES, LOSS_SCALE_RANGES
@@ -64,6 +65,7 @@ class Options:
     ddp_replica_count: int
     check_combined_tensors: bool
     defer_unscale: bool
+    overflow_group: dist.ProcessGroup | None
 
     @property
     def dynamic(self) -> bool:
@@ -122,6 +124,7 @@ def resolve(given: Mapping[str, Any], profile: Profile, lenient: bool = False) -
         ddp_replica_count=_count(values, "ddp_replica_count"),
         check_combined_tensors=bool(_flag(values, "check_combined_tensors")),
         defer_unscale=bool(_flag(values, "defer_unscale")),
+        overflow_group=_group(values, "overflow_group"),
     )
 
 
@@ -215,6 +218,16 @@ def _dtype(values: Mapping[str, Any], name: str) -> torch.dtype | None:
         return None
     if value not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
         raise ValueError(f"{name} must be a floating dtype such as torch.float16; got {value!r}")
+    return value
+
+
+def _group(values: Mapping[str, Any], name: str) -> dist.ProcessGroup | None:
+    value = values.get(name)
+    if value is not None and not (dist.is_available() and isinstance(value, dist.ProcessGroup)):
+        raise ValueError(
+            f"{name} must be a process group that has this rank in it, such as "
+            f"torch.distributed.group.WORLD; got {value!r}"
+        )
     return value
 
 

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Mapping
+from typing import Any, Mapping, MutableSet, Sequence
 from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
-from ..combine._ranks import Group, has_peers, share_flag
+from ..combine._ranks import Group, has_peers
 from ..dispatch._router import place
 from ..dispatch._runtime import Runtime, runtime
+from ..gradients._overflow import Overflow, no_overflow, share_flag
 from ._options import Options, checked_scale
-
-if TYPE_CHECKING:
-    from ._overflow import Overflows
 
 
 class LossScaler:
@@ -26,14 +24,14 @@ class LossScaler:
         self.loss_id = loss_id
         self.dynamic = options.dynamic
         self.policy = options.scale_policy
-        self.found_inf = torch.zeros((), dtype=torch.float32, device=device)
+        self.found_inf = no_overflow(device)
         self._state = torch.zeros(
             3, dtype=torch.float32, device=runtime().scalar_device("update_scale", device)
         )
         self.scale, self.inv_scale = self._state[0].data, self._state[1].data
-        self.awaited_by: WeakSet[Overflows] = WeakSet()  # with blocks not yet judged
+        self.waiting: MutableSet[Overflow] = WeakSet()  # for the next update to set their flags
         self.last_outcome: Tensor | None = None
-        self.uninformed: dict[int, list[Group]] = {}  # must be told of their infs, by optimizer
+        self.flag_groups: dict[int, Sequence[Group]] = {}  # to all-reduce `found_inf` over, by id
         self._runtime = chosen
         self._loss_scale = options.initial_scale
 
@@ -47,28 +45,28 @@ class LossScaler:
 
     def update_scale(self) -> bool:
         """Moves the scale after a block with `delay_overflow_check`; true if it overflowed."""
-        return bool(self.turn(self.scale)[0])
+        return bool(self.update(self.scale)[0])
 
-    def turn(self, loss: Tensor) -> Tensor:
-        """Judges the blocks since the last turn. Returns `Backend.update_scale`'s outcome."""
+    def update(self, loss: Tensor) -> Tensor:
+        """Updates the scale by the blocks since the last update. Returns the backend's outcome."""
         if self._runtime.saturates:
             self._runtime.backend.take_overflow_status(self.found_inf)
         policy = self.policy
         if has_peers():
-            groups = [group for groups in self.uninformed.values() for group in groups]
+            groups = [group for groups in self.flag_groups.values() for group in groups]
             # On a chip that saturates, no inf travels with the gradients to tell the other ranks.
             share_flag(self.found_inf, [None] if self._runtime.saturates else groups)
             # A bad loss shows on one rank only, and all must stop at the same floor.
             policy = policy._replace(min_scale=policy.min_scale_for_bad_loss)
-        self.uninformed.clear()
+        self.flag_groups.clear()
         device = self.found_inf.device
         backend = runtime().backend_for("update_scale", device)
         total = place(loss if loss.dim() == 0 else loss.sum(), backend, device)
         assert total is not None
         outcome = backend.update_scale(self._state, policy, self.found_inf, total)
         self.last_outcome = outcome
-        while self.awaited_by:
-            self.awaited_by.pop().record(self, outcome)
+        while self.waiting:
+            self.waiting.pop().record(self, outcome)
         return outcome
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""`optimizer.step` under amp: no casts, no step after an overflow, and closures."""
+"""A stock optimizer's `step` under amp: no casts, no step after an overflow, and closures."""
 
 from __future__ import annotations
 
@@ -11,40 +11,29 @@ from torch import Tensor
 from torch.optim import LBFGS
 
 from ..dispatch._walk import versions
+from ..gradients._gradients import Gradients
 from . import _casts
-from ._gradients import ScaledGradients
 
 Closure = Callable[[], Any]
 
 
-def fused_step(inner: Callable[..., Any], closure: Closure | None) -> Any:
-    """The engine skips, and serves the master weights, by itself."""
-    loss = None
-    if closure is not None:
-        with torch.enable_grad():
-            loss = closure()
-    with _casts.disable_casts():
-        inner()
-    return loss
-
-
 def stock_step(
-    inner: Callable[..., Any], closure: Closure | None, optimizer: Any, gradients: ScaledGradients
+    inner: Callable[..., Any], closure: Closure | None, optimizer: Any, gradients: Gradients
 ) -> Any:
     guarded = closure and _GuardedClosure(closure, optimizer, gradients)
     result = None
     with _casts.disable_casts():
-        if guarded or not gradients.take().skip:
+        if guarded or not gradients.begin_step().skip:
             with _on_masters(optimizer, gradients), suppress(_Abandoned):
                 result = inner(guarded.start()) if guarded else inner()
-        gradients.finish()
+        gradients.end_step()
     return guarded.loss if guarded and guarded.abandoned else result
 
 
 @contextmanager
-def _on_masters(optimizer: Any, gradients: ScaledGradients) -> Iterator[None]:
+def _on_masters(optimizer: Any, gradients: Gradients) -> Iterator[None]:
     """Adopts the weights before the update and writes them after, inside the user's hooks."""
-    masters, written = gradients.rows.masters, False
+    masters, written = gradients.buffers.rows.masters, False
 
     def write(*_: Any) -> None:
         nonlocal written
@@ -61,7 +50,7 @@ def _on_masters(optimizer: Any, gradients: ScaledGradients) -> Iterator[None]:
         optimizer._optimizer_step_post_hooks.move_to_end(first.id, last=False)
         yield
     if written:
-        masters.values()  # a subclass may have gone on after its parent's step
+        masters.values()  # A subclass may have written to them after its parent's step.
     else:
         write()
 
@@ -77,7 +66,7 @@ class _GuardedClosure:
     under way, so it is repeated at the lower scale for as long as the scale falls.
     """
 
-    def __init__(self, closure: Closure, optimizer: Any, gradients: ScaledGradients) -> None:
+    def __init__(self, closure: Closure, optimizer: Any, gradients: Gradients) -> None:
         self._closure, self._optimizer, self._gradients = closure, optimizer, gradients
         self._casts_on = _casts.active() is not None
         self._evaluations = 0
@@ -94,14 +83,14 @@ class _GuardedClosure:
         under_way = self._evaluations > 0 or versions(gradients.params) != self._versions
         self._evaluations += 1
         if under_way:
-            gradients.rows.masters.write_weights()
+            gradients.buffers.rows.masters.write_weights()
         while True:
             with _casts.switched(self._casts_on), torch.enable_grad():
                 loss = self._closure()
-            if not gradients.take().skip:
-                gradients.rows.masters.adopt_weights()  # the closure may have written to them
+            if not gradients.begin_step().skip:
+                gradients.buffers.rows.masters.adopt_weights()  # The closure may write.
                 return loss
-            if not (under_way and gradients.overflows.scale_fell()):
+            if not (under_way and gradients.overflow.scale_fell()):
                 break
             gradients.zero(set_to_none=True)
         if self._undo is not None:

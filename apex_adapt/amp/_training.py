@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from contextlib import contextmanager
-from typing import Iterator, Sequence
+from typing import Any, Iterator, Sequence
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..gradients._gradients import Gradients
+from ..gradients._owners import expect_backward
 from . import _optimizer
+from ._block import Block
 from ._casts import disable_casts
-from ._gradients import ScaledGradients
 from ._scaler import LossScaler
 from ._state import Call, _amp_state
 
@@ -35,82 +37,46 @@ def scale_loss(
         loss_id: which of `initialize`'s `num_losses` scalers to use.
         model: not needed; apex has it too, and never reads it.
         delay_unscale: leave the gradients scaled and unchecked, for a later block to finish.
-        delay_overflow_check: unscale, but leave the verdict to a later block, or to the step.
+        delay_overflow_check: unscale, but leave the scale's update to a later block or the step.
     """
-    listed = _optimizer.as_list(optimizers)
-    if _amp_state.disabled and not any(map(_optimizer.gradients_of, listed)):
+    loss, block = _begin(loss, optimizers, loss_id, delay_unscale)
+    if block is None:
         yield loss
         return
+    was_in_block = False
+    try:
+        with disable_casts():
+            was_in_block = expect_backward(True)
+            scaled = block.open(loss)
+            try:
+                yield scaled
+            except BaseException:
+                block.abandon()
+                raise
+            block.close(loss, delay_overflow_check)
+    except BaseException:
+        block.give_up()
+        raise
+    finally:
+        expect_backward(was_in_block)
+
+
+def _begin(
+    loss: Tensor, optimizers: Any, loss_id: int, delay_unscale: bool
+) -> tuple[Tensor, Block | None]:
+    """The loss in at least fp32, and its block. If amp is disabled, the loss as it is and None."""
+    listed = _optimizer.as_list(optimizers)
+    if _amp_state.disabled and not any(map(_optimizer.gradients_of, listed)):
+        return loss, None
     if not isinstance(loss, Tensor):
         raise TypeError(f"the loss must be a tensor; got {type(loss).__name__}")
     call = _newest_call(listed)
-    scaler = _scaler(call, loss_id)
-    block = _Block([_gradients(optimizer, call) for optimizer in listed], call, scaler)
+    scaler, members = _scaler(call, loss_id), []
+    for optimizer in listed:  # One that `initialize` has not seen joins `call`.
+        members.append(_optimizer.gradients_of(optimizer) or _join(optimizer, call))
     _amp_state.loaded = []
-
-    loss = loss if loss.dtype is torch.float64 else loss.float()
-    with disable_casts():
-        block.open(delay_unscale)
-        try:
-            yield scaler.apply(loss)
-        except BaseException:
-            block.abandon()
-            raise
-        block.close(loss.detach(), delay_unscale, delay_overflow_check)
-
-
-class _Block:
-    def __init__(self, members: list[ScaledGradients], call: Call, scaler: LossScaler) -> None:
-        self._members, self._scaler = members, scaler
-        self._checks = call.options.skips_overflows
-
-    def open(self, delay_unscale: bool) -> None:
-        for gradients in self._members:
-            gradients.review()
-        if any(done and gradients.defers for gradients, done in self._turns()):
-            raise ValueError(
-                "two optimizers of this scale_loss share a parameter, which defer_unscale cannot "
-                "serve. Give the parameter to one of them, or leave defer_unscale off."
-            )
-        for gradients, done in self._turns():
-            gradients.open_block(self._scaler, done)
-        self._exchanging = [] if delay_unscale else self._members
-        for gradients in self._exchanging:
-            # Two optimizers' early collectives could come in another order on another rank.
-            gradients.start_exchange(overlap=len(self._members) == 1)
-
-    def close(self, loss: Tensor, delay_unscale: bool, delay_overflow_check: bool) -> None:
-        for gradients in self._exchanging:
-            gradients.end_exchange(complete=True)
-        found_inf = self._scaler.found_inf if self._checks else None
-        for gradients, done in self._turns():
-            gradients.close_block(self._scaler, found_inf, delay_unscale, done)
-        if found_inf is None or delay_unscale:
-            return
-        for gradients in self._members:
-            gradients.overflows.await_verdict(self._scaler, loss)
-            self._scaler.uninformed[id(gradients)] = gradients.uninformed
-        # The ranks must agree, and only the block that reduces shows each the others' infs.
-        if not (delay_overflow_check or any(g.awaits_reduction() for g in self._members)):
-            self._scaler.turn(loss)
-
-    def abandon(self) -> None:
-        """After an exception the gradients are unscaled as ever, but the scale does not move."""
-        for gradients in self._exchanging:
-            gradients.end_exchange(complete=False)
-        found_inf = torch.zeros_like(self._scaler.found_inf) if self._checks else None
-        for gradients, done in self._turns():
-            gradients.close_block(self._scaler, found_inf, False, done)
-        if found_inf is not None:
-            for gradients in self._members:
-                gradients.overflows.arm(found_inf)
-
-    def _turns(self) -> Iterator[tuple[ScaledGradients, set[int]]]:
-        """Each optimizer, with the ids of the parameters that an earlier one has too."""
-        served: set[int] = set()
-        for gradients in self._members:
-            yield gradients, served & gradients.shared
-            served |= gradients.shared
+    block = Block(members, scaler, call.options.skips_overflows, delay_unscale)
+    return loss if loss.dtype is torch.float64 else loss.float(), block
 
 
 def master_params(optimizer: Optimizer) -> Iterator[Tensor]:
@@ -121,7 +87,7 @@ def master_params(optimizer: Optimizer) -> Iterator[Tensor]:
     for group in optimizer.param_groups:
         yield from group["params"]
     if gradients is not None:
-        gradients.rows.masters.values()  # a compiled forward cannot look for writes to them
+        gradients.buffers.rows.masters.values()  # A compiled forward cannot look for writes.
 
 
 def get_loss_scale(optimizer: Optimizer | None = None, loss_id: int = 0) -> float:
@@ -138,23 +104,25 @@ def last_step_skipped(optimizer: Optimizer) -> bool:
     """Whether amp skipped the optimizer's latest `step` for an overflow. It costs a sync."""
     (optimizer,) = _optimizer.as_list(optimizer)
     gradients = _optimizer.gradients_of(optimizer)
-    return gradients is not None and gradients.overflows.last_step_skipped()
+    if gradients is None:
+        return False
+    gradients.overflow.report(wait=True)
+    return bool(gradients.overflow.last_skip)
 
 
 def _newest_call(optimizers: list[Optimizer]) -> Call:
     if not _amp_state.calls:
         raise RuntimeError("amp is not initialized. Call amp.initialize(model, optimizer) first.")
-    theirs = [g.call for g in map(_optimizer.gradients_of, optimizers) if g is not None]
-    return next((call for call in _amp_state.calls if call in theirs), _amp_state.calls[0])
+    theirs = list(map(_optimizer.call_of, optimizers))
+    for call in _amp_state.calls:
+        if call in theirs:
+            return call
+    return _amp_state.calls[0]
 
 
-def _gradients(optimizer: Optimizer, call: Call) -> ScaledGradients:
-    """An optimizer that `initialize` has not seen joins `call`."""
-    gradients = _optimizer.gradients_of(optimizer)
-    if gradients is None:
-        _optimizer.check(optimizer, call.options)
-        return _optimizer.attach(optimizer, call)
-    return gradients
+def _join(optimizer: Optimizer, call: Call) -> Gradients:
+    _optimizer.check(optimizer, call.options)
+    return _optimizer.attach(optimizer, call)
 
 
 def _scaler(call: Call, loss_id: int) -> LossScaler:

@@ -9,7 +9,10 @@ from typing import Any, Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.utils.hooks import RemovableHandle
+
+from .. import _torch
 
 _ends: weakref.WeakValueDictionary[int, BackwardEnd] = weakref.WeakValueDictionary()  # oldest first
 _serials = count()
@@ -29,7 +32,7 @@ def stop_overlapping() -> None:
 class GradHooks:
     """Calls `arrived(row)` whenever backward has added to `params[row].grad`.
 
-    It keeps neither `arrived`'s object nor the parameters alive, and its hooks go when it does.
+    It does not keep `arrived`'s object alive, and its hooks go when it does.
     """
 
     def __init__(self, params: Sequence[Tensor], arrived: Callable[[int], None]) -> None:
@@ -39,6 +42,10 @@ class GradHooks:
             for row, param in enumerate(params)
             if param.requires_grad
         ]
+        # An AccumulateGrad node runs on the stream where it was made. Left to each forward pass,
+        # that could be a side stream, which a bucket's collective would not wait for.
+        with torch.inference_mode(False), torch.enable_grad():
+            self._nodes = [get_gradient_edge(x).node for x in params if x.requires_grad]
         self.remove = weakref.finalize(self, _remove_all, handles)
 
 
@@ -55,7 +62,7 @@ def _remove_all(handles: Sequence[RemovableHandle]) -> None:
 
 def after_backward(callback: Callable[[], None]) -> None:
     """Runs `callback` as the running backward pass ends, after those that were queued before."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+    _torch.queue_callback(callback)
 
 
 class BackwardEnd:
@@ -72,13 +79,13 @@ class BackwardEnd:
         _ends[next(_serials)] = self
 
     def expect(self, *_: object) -> None:
-        running = torch._C._current_graph_task_id()
+        running = _torch.current_graph_task_id()
         if running not in self._passes:
             self._passes.add(running)
             after_backward(partial(self._pass_ended, running))
 
     def _pass_ended(self, task: int) -> None:
-        outer: Any = torch._C._current_autograd_node()
+        outer: Any = _torch.current_autograd_node()
         following = [node for node, _ in outer.next_functions if node] if outer else []
         if following:
             self._handles.append(following[0].register_prehook(self.expect))

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..dispatch._runtime import home_device
-from ._flat import packed_strides
+from ._flat import can_combine, packed_strides
 
 Group = Optional[Any]  # a process group, or None for the default one
 
@@ -105,7 +105,12 @@ def call_flat(tensors: Sequence[Tensor], call: Callable[[Tensor], object]) -> No
         flat = torch.cat([tensor.reshape(-1) for tensor in members])
         call(flat)
         parts = flat.split([tensor.numel() for tensor in members])
-        torch._foreach_copy_(members, [part.view_as(x) for part, x in zip(parts, members)])
+        results = [part.view_as(x) for part, x in zip(parts, members)]
+        if all(map(can_combine, members)):
+            torch._foreach_copy_(members, results)
+        else:  # `_foreach` ops refuse a private format.
+            for member, result in zip(members, results):
+                member.copy_(result)
 
 
 def broadcast(tensors: Sequence[Tensor], group: Group = None) -> None:
@@ -115,14 +120,7 @@ def broadcast(tensors: Sequence[Tensor], group: Group = None) -> None:
         call_flat([x.data for x in tensors], lambda flat: dist.broadcast(flat, source, group))
 
 
-def share_flag(found_inf: Tensor, groups: Iterable[Group]) -> None:
-    """Sets the flag on every rank of these groups, if it is set on any."""
-    for group in dict.fromkeys(groups):
-        with talking("the overflow flag"):
-            dist.all_reduce(found_inf, dist.ReduceOp.MAX, group)
-
-
-class RollCall:
+class UsedParameters:
     """Finds the parameters that have a gradient on any rank.
 
     A rank that has them all knows the answer, so the usual step does not wait for the device.

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import amp
+from ..gradients._gradients import Phase
 from ._private import _amp_state
 from ._scaler import LossScaler, scaling_arguments
 
@@ -58,11 +59,11 @@ class FP16_Optimizer:
         """Follows `backward(update_master_grads=False)`, or a pass on a loss scaled by hand."""
         gradients, by_hand = self.optimizer._amp_stash.gradients, []
         if gradients.is_complete:
-            if not (gradients._spent or self.overflow):
+            if gradients.phase is Phase.READY and not self.overflow:
                 return  # `backward` has done it
             # A block takes the gradients that it finds for unscaled, so these must arrive in it.
-            gradients.refresh()
-            by_hand = [(p, p.grad.clone()) for p in gradients.rows.trained if p.grad is not None]
+            weights = gradients.refresh().weights
+            by_hand = [(p, p.grad.clone()) for p in weights if p.grad is not None]
             gradients.zero(set_to_none=True)
         with amp.scale_loss(torch.zeros_like(self.loss_scaler.scale), self.optimizer):
             for param, grad in by_hand:

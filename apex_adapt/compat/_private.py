@@ -12,6 +12,7 @@ from torch import Tensor
 from ..amp import _optimizer, _state
 from ..amp._options import Options
 from ..combine._ranks import has_peers
+from ..gradients._gradients import Phase
 from ._extend import extends_its_base
 from ._handle import AmpHandle
 from ._scaler import LossScalers
@@ -82,18 +83,17 @@ class _Tensors:
 
     def __get__(self, stash: _optimizer.Stash, owner: type | None = None) -> list[Any]:
         gradients = stash.gradients
-        gradients.refresh()
+        rows = gradients.refresh()
         if self._kind == "master":
             gradients.expose()
-        rows = gradients.rows
-        tensors = rows.params if self._kind == "master" else rows.trained
+        tensors = rows.params if self._kind == "master" else rows.weights
         chosen: Collection[int] = rows.mastered
         if self._kind != "master":
             half = self._kind == "half"
             chosen = [row for row, x in enumerate(tensors) if (x.element_size() < 4) == half]
         if not self._by_group:
             return [tensors[row] for row in chosen]
-        groups: list[list[Tensor]] = [[] for _ in gradients._optimizer.param_groups]
+        groups: list[list[Tensor]] = [[] for _ in rows.lists]
         for row in chosen:
             groups[gradients.groups[row]].append(tensors[row])
         return groups
@@ -116,11 +116,11 @@ class _Stash(_optimizer.Stash):
     @property
     def already_patched(self) -> bool:
         """Whether the next step will be skipped."""
-        return bool(self.gradients.overflows.skip)
+        return bool(self.gradients.overflow.skip)
 
     @property
     def params_have_scaled_gradients(self) -> bool:
-        return self.gradients._delayed
+        return self.gradients.phase is Phase.DELAYED
 
 
 def _lazy_init_maybe_master_weights(self: Any) -> None:
@@ -133,8 +133,7 @@ def _amp_lazy_init(self: Any) -> None:
 
 @torch.no_grad()
 def _master_params_to_model_params(self: Any) -> None:
-    self._amp_stash.gradients.refresh()
-    self._amp_stash.gradients.rows.masters.write_weights()
+    self._amp_stash.gradients.refresh().masters.write_weights()
 
 
 _optimizer._ADDED += (

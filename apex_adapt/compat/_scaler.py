@@ -69,7 +69,7 @@ class LossScaler(View[_scaler.LossScaler]):
     def _has_overflow(self) -> bool:
         """Whether the latest block overflowed."""
         scaler = self._viewed
-        is_updated = not scaler.awaited_by and scaler.last_outcome is not None
+        is_updated = not scaler.waiting and scaler.last_outcome is not None
         return bool((is_updated and scaler.last_outcome[0]) or scaler.found_inf)
 
     @_has_overflow.setter

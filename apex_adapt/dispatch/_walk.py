@@ -9,8 +9,8 @@ from __future__ import annotations
 import importlib
 from array import array
 from contextlib import suppress
-from itertools import chain, compress
-from operator import attrgetter, is_, not_
+from itertools import chain, compress, repeat
+from operator import attrgetter, is_, is_not, not_
 from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
@@ -60,8 +60,6 @@ def survey(tensors: list[Tensor], known: Survey | None = None) -> Survey:
 
 
 def same_objects(first: list[Any], second: list[Any]) -> bool:
-    if _native is not None:
-        return _native.same_objects(first, second)
     return len(first) == len(second) and all(map(is_, first, second))
 
 
@@ -70,19 +68,50 @@ def values_of(dicts: list[dict[Any, Any]]) -> list[Any]:
 
 
 def hold_same_values(dicts: list[dict[Any, Any]], values: list[Any]) -> bool:
-    if _native is not None:
-        return _native.hold_same_values(dicts, values)
     return same_objects(values_of(dicts), values)
 
 
 def attributes(items: list[Any], name: str, for_none: Any = None) -> list[Any]:
-    if _native is not None:
-        return _native.attributes(items, name, for_none)
     return [for_none if value is None else value for value in map(attrgetter(name), items)]
+
+
+def any_attribute(items: list[Any], name: str) -> bool:
+    """Whether that attribute of some item is not None."""
+    return any(map(is_not, map(attrgetter(name), items), repeat(None)))
+
+
+def set_attributes(items: list[Any], name: str, values: list[Any] | None) -> None:
+    """Gives each item its own value, or every one None."""
+    for item, value in zip(items, values or repeat(None)):
+        setattr(item, name, value)
 
 
 def versions(tensors: list[Tensor]) -> list[int]:
     return attributes(tensors, "_version")
+
+
+def overlapping(starts: Sequence[int], sizes: Sequence[int]) -> list[int]:
+    """The indices of ranges without which none would overlap. Both lists are 64-bit buffers."""
+    found, end = [], 0
+    for index in sorted(compress(range(len(sizes)), sizes), key=starts.__getitem__):
+        if starts[index] < end:
+            found.append(index)
+        else:
+            end = starts[index] + sizes[index]
+    return found
+
+
+IN_PYTHON = {
+    function.__name__: function
+    for function in (
+        *(same_objects, hold_same_values, versions, overlapping),
+        *(attributes, any_attribute, set_attributes),
+    )
+}
+"""The passes that the native module replaces, name for name, where it was built."""
+
+if _native is not None:
+    globals().update({name: getattr(_native, name) for name in IN_PYTHON})
 
 
 def bump_versions(tensors: Sequence[Tensor]) -> None:

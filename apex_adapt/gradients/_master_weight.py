@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import sys
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import unserializable_hook
+
+from .. import _torch
 
 
 class MasterWeight(nn.Parameter):
@@ -23,7 +23,10 @@ class MasterWeight(nn.Parameter):
     def __init__(self, *args: Any) -> None:
         self.grad = None
         self.register_hook(unserializable_hook(_refuse_backward))
-        _allow_foreach()
+        # torch's optimizers take their multi-tensor path only for the types on these lists.
+        for types in _torch.foreach_supported_types:
+            if MasterWeight not in types:
+                types.append(MasterWeight)
 
     @property
     def data(self) -> Tensor:
@@ -42,8 +45,7 @@ def _refuse_backward(grad: Tensor) -> None:
     )
 
 
-@lru_cache(maxsize=None)
-def _allow_foreach() -> None:
-    """torch's optimizers take their multi-tensor path only for types that are on these lists."""
-    for module in (torch.optim.Optimizer.__module__, "torch.utils._foreach_utils"):
-        getattr(sys.modules.get(module), "_foreach_supported_types", []).append(MasterWeight)
+def withdraw_from_torch() -> None:
+    for types in _torch.foreach_supported_types:
+        if MasterWeight in types:
+            types.remove(MasterWeight)

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..dispatch._column import ABSENT
 from ..dispatch._router import GradStats, Scale
 from ..dispatch._runtime import runtime
-from ._watch import GradReader
+from ..gradients._reader import GradReader
 
 _FUSED_DTYPES = {torch.float32, torch.float16, torch.bfloat16, ABSENT.dtype}
 
@@ -33,7 +33,7 @@ def clip_grad_norm_(
     max_norm, order = float(max_norm), float(norm_type)
     if not max_norm >= 0:
         raise ValueError(f"max_norm must be at least 0; got {max_norm}")
-    grads = GradReader(params).read()
+    grads = GradReader(params).read_for_writing()
     dtypes = set(map(attrgetter("dtype"), grads.tensors))
     if not params or foreach is False or not order > 0 or not dtypes <= _FUSED_DTYPES:
         return torch.nn.utils.clip_grad_norm_(params, max_norm, order, error_if_nonfinite, foreach)

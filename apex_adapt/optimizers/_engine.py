@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import sys
 import warnings
+from functools import wraps
 from typing import Any, Callable, ClassVar, Sequence
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .. import _torch
 from ..dispatch._column import Family
 from ..dispatch._runtime import home_device, runtime
 from ..dispatch.rules import Rule
+from ..gradients._gradients import Gradients, Update
 from . import _checkpoint, _impossible, _overrides, _ranges
-from ._gradients import Gradients, Update
 from ._plan import MASTER, Basis, GroupRule, Plan, master_of
 from ._steps import GroupSteps
 
@@ -123,6 +125,24 @@ class FusedOptimizer(Optimizer):
         """Turns the partial norms of this process's gradients into those of all gradients."""
         return parts
 
+    @staticmethod
+    def profile_hook_step(func: Any) -> Any:
+        """torch wraps `step` in its hooks with this. Under amp they run without O1's casts."""
+        hooked = Optimizer.profile_hook_step(func)
+
+        @_torch.disable_dynamo
+        @wraps(hooked)
+        def step(self: FusedOptimizer, *args: Any, **kwargs: Any) -> Any:
+            if not self._gradients.policy.fused:
+                return hooked(self, *args, **kwargs)
+            closure = args[0] if args else kwargs.pop("closure", None)
+            loss = closure and torch.enable_grad()(closure)()
+            with _torch.DisableAutocast():
+                hooked(self, *args[1:], **kwargs)
+            return loss
+
+        return step
+
     def step(self, closure: Callable[[], Any] | None = None, **retired: Any) -> Any:
         """Updates every parameter that has a gradient, and returns the closure's result."""
         for name, value in retired.items():
@@ -131,25 +151,32 @@ class FusedOptimizer(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        update = self._with_grad_scaler(self._gradients.take())
+        update = self._gradients.begin_step()
+        under_grad_scaler = hasattr(self, "found_inf") or hasattr(self, "grad_scale")
+        if under_grad_scaler:
+            update = self._with_grad_scaler(update)
         options = [self.options_for(group) for group in self.param_groups]
         plan = self._current_plan(update)
         if not (update.skip is not None and update.skip.is_cpu and update.skip):
             plan.run(self, update, options)
         self._group_steps.mark_counted()
-        self._gradients.finish()
+        if under_grad_scaler:
+            self._unscale_for_grad_scaler()
+        self._gradients.end_step()
         return loss
 
+    @_torch.disable_dynamo
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         """Drops the gradients or zeroes them in place; by default as `set_grad_none` says."""
         self._gradients.zero(self.set_grad_none if set_to_none is None else set_to_none)
 
+    @_torch.disable_dynamo
     def clip_optimizer_grad_norm_fused(self, max_norm: float, norm_type: float = 2) -> Tensor:
         """Clips the total norm of the gradients, and returns what it was.
 
         The next `step` applies the factor as it reads the gradients, so `.grad` stays as it is.
         """
-        at_once = not runs_on_engine(self)
+        at_once = not (self._gradients.policy.fused or runs_on_engine(self))
         return self._gradients.clip(max_norm, norm_type, at_once, self._join_norms)
 
     def clip_model_grad_norm_fused(self, max_norm: float, norm_type: float = 2) -> Tensor:
@@ -161,6 +188,8 @@ class FusedOptimizer(Optimizer):
         if isinstance(param_group, dict):
             self.check_group({**self.defaults, **param_group})
         super().add_param_group(param_group)
+        if hasattr(self, "_gradients"):
+            self._gradients.admit_last_group()
         if self.capturable:
             group = self.param_groups[-1]
             device = runtime().scalar_device(self.rule.op, home_device(group["params"]))
@@ -250,7 +279,7 @@ class FusedOptimizer(Optimizer):
             GroupRule(self.rule_for(group), self.slots_for(group), bool(group.get("maximize")))
             for group in self.param_groups
         ]
-        basis = Basis(runtime(), rules, update.grads.layout, self._gradients.targets())
+        basis = Basis(runtime(), rules, update.grads.layout, self._gradients.buffers.rows.targets())
         recount = self._keeps_group_step and not self._group_steps.are_current(self.param_groups)
         if self._plan is None or recount or not self._plan.holds(basis, self.state):
             self._plan = None
@@ -293,13 +322,19 @@ class FusedOptimizer(Optimizer):
 
     def _with_grad_scaler(self, update: Update) -> Update:
         """Folds in the two attributes that `GradScaler.step` sets for the length of a step."""
-        grads, factor, skip = update
+        grads, factor, _ = update
         grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         if grad_scale is not None:
             factor = ((1 if factor is None else factor) / grad_scale).reshape(())
         if isinstance(found_inf, Tensor):
-            skip = (found_inf if skip is None else found_inf + skip).reshape(())
-        return Update(grads, factor, skip)
+            self._gradients.overflow.set_skip(found_inf.reshape(()))
+        return Update(grads, factor, self._gradients.overflow.skip)
+
+    def _unscale_for_grad_scaler(self) -> None:
+        """Leaves `.grad` unscaled after `GradScaler.step`, as torch's optimizers do."""
+        grad_scale = getattr(self, "grad_scale", None)
+        if grad_scale is not None:
+            self._gradients.multiply(grad_scale.reciprocal().reshape(()))
 
 
 def is_sharded(optimizer: Optimizer) -> bool:

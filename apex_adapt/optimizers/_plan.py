@@ -16,7 +16,7 @@ from ..dispatch._runtime import Runtime, home_device
 from ..dispatch._shards import join_sums, rows_by_spread
 from ..dispatch._walk import has_plain_storage, hold_same_values, same_objects, values_of
 from ..dispatch.rules import Rule
-from ._gradients import Update
+from ..gradients._gradients import Update
 from ._steps import new_counter
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..combine._overlap import BackwardEnd, GradHooks, Schedule, after_backward
-from ..combine._ranks import Group, RollCall, into_buckets, require_group, require_same
+from ..combine._ranks import Group, UsedParameters, into_buckets, require_group, require_same
 
 _c10d: Any = dist  # for the reducer's bindings, which are not annotated
 
@@ -118,7 +118,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        local = ("_groups", "_hooks", "_end", "_roll_call", "allreduce_buffers")
+        local = ("_groups", "_hooks", "_end", "_used_anywhere", "allreduce_buffers")
         return {key: value for key, value in super().__getstate__().items() if key not in local}
 
     def _ddp_init_helper(self, *args: Any, **kwargs: Any) -> None:
@@ -141,7 +141,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self._choose_comm_hook()
         self._sparse = [param for param, is_sparse in zip(parameters, sparse) if is_sparse]
         self._schedule = Schedule(self._buckets, "delay_allreduce=True")
-        self._roll_call = RollCall(len(parameters), parameters[0].device)
+        self._used_anywhere = UsedParameters(len(parameters), parameters[0].device)
         self._hooks, self._end = GradHooks(parameters, self._arrive), BackwardEnd(self._finish)
 
     def _cut(self, sparse: list[bool]) -> list[list[int]]:
@@ -190,7 +190,9 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             if param.grad is None:
                 param.grad = param.new_zeros(1, *param.shape[1:]).expand_as(param).to_sparse(1)
         self._send(self._schedule.finish())
-        idle = [param for param, used in zip(self._params, self._roll_call(present)) if not used]
+        idle = [
+            param for param, used in zip(self._params, self._used_anywhere(present)) if not used
+        ]
 
         def drop_zeros() -> None:
             for param in idle:

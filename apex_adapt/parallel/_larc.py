@@ -88,7 +88,7 @@ class LARC(Optimizer):
         fused = isinstance(self.optim, FusedOptimizer)
         gradients = self._gradients if fused else gradients_of(self.optim)
         if gradients is not None:
-            gradients.settle()
+            gradients.apply_pending()
         with torch.no_grad(), disable_casts():
             for group in self.param_groups:
                 self._adapt(group)

@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..amp._ddp import broadcast_weights, note_manual_averaging
-from ..amp._gradients import holders_of_grads
-from ..combine._ranks import RollCall, call_flat, require_group, require_same, talking
+from ..combine._ranks import UsedParameters, call_flat, require_group, require_same, talking
 from ..dispatch._runtime import home_device
+from ..gradients._owners import owners_of
 
 
 def flat_dist_call(
@@ -57,18 +57,31 @@ class Reducer:
 
 def _grads(weights: list[Tensor]) -> list[Tensor]:
     """Those that any rank has. One that only the others have starts as zero here."""
-    holders = holders_of_grads(weights)
-    used = RollCall(len(holders), home_device(holders))([x.grad is not None for x in holders])
+    holders = _holders_of_grads(weights)
+    used = UsedParameters(len(holders), home_device(holders))([x.grad is not None for x in holders])
     grads = []
     for holder in (holder for holder, is_used in zip(holders, used) if is_used):
         if holder.grad is None:
             holder.grad = torch.zeros_like(holder)
         if holder.grad.is_sparse:
             raise RuntimeError(
-                "Reducer cannot average a sparse gradient. Use DistributedDataParallel."
+                "Reducer cannot average a sparse gradient. Use a dense one, as by sparse=False. "
+                "Over gloo alone, DistributedDataParallel can average it."
             )
         grads.append(holder.grad)
     return grads
+
+
+def _holders_of_grads(weights: list[Tensor]) -> list[Tensor]:
+    """For each weight, the tensor whose `.grad` a step would go by: itself, or its master."""
+    holders = {id(weight): weight for weight in weights}
+    owners: Iterable[Any] = dict.fromkeys(x for weight in weights for x in owners_of(weight))
+    for gradients in owners:
+        if gradients.is_complete and not gradients.reducer.is_sharded:
+            gradients.apply_pending()
+            rows = gradients.buffers.rows
+            holders.update(zip(map(id, rows.weights), rows.params))
+    return [holders[id(weight)] for weight in weights]
 
 
 def _leaves(nest: Any) -> Iterator[Tensor]:

@@ -15,24 +15,21 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..amp._ddp import broadcast_weights
-from ..amp._model import drop_masters
-from ..amp._state import Call
-from ..combine._ranks import require_group, share_flag, talking
+from ..combine._ranks import require_group, talking
 from ..dispatch._router import Scale
 from ..dispatch._runtime import home_device
 from ..dispatch._shards import join_norms
 from ..dispatch._walk import attributes, same_objects
+from ..gradients._gradients import Gradients
+from ..gradients._overflow import share_flag
 from ..optimizers._engine import FusedOptimizer
 from ..optimizers._plan import MASTER
 from ._exchange import Exchange
-from ._sharded_gradients import ScaledShardedGradients, ShardedGradients
 from ._shards import Sharding, Shards
 
 
 class ShardedOptimizer(FusedOptimizer):
     """Comes before a fused optimizer in the bases. Every rank must make the same calls."""
-
-    _gradients: ShardedGradients
 
     def _shard(self, sharding: Sharding) -> None:
         """Ends the constructor."""
@@ -40,7 +37,7 @@ class ShardedOptimizer(FusedOptimizer):
         self._exchange = Exchange(sharding, self._pieces)
         self._trainable: list[bool] = []
         self._unscaled_for: object = None  # the GradScaler whose scale has been taken out
-        self._pieces()
+        self._start_engine()
 
     def step(self, closure: Callable[[], Any] | None = None, *, grad_scaler: Any = None) -> Any:  # type: ignore[override]
         """Updates this rank's pieces, sends the new weights to all, and drops the gradients."""
@@ -71,7 +68,7 @@ class ShardedOptimizer(FusedOptimizer):
 
     def grad_sync(self) -> None:
         """Sends any gradients that are still on the model. Clipping and `step` do it anyway."""
-        self._gradients.send_the_rest()
+        self._gradients.flush()
 
     def param_sync(self) -> None:
         """Sends every rank's pieces of the weights to all. `step` does it anyway."""
@@ -80,10 +77,6 @@ class ShardedOptimizer(FusedOptimizer):
 
     def parameters(self) -> Iterator[Tensor]:
         return (param for group in self.param_groups for param in group["params"])
-
-    def clip_optimizer_grad_norm_fused(self, max_norm: float, norm_type: float = 2) -> Tensor:
-        self.grad_sync()
-        return super().clip_optimizer_grad_norm_fused(max_norm, norm_type)
 
     def clip_grad_norm(
         self, max_norm: float, parameters: Any = None, norm_type: float = 2.0
@@ -117,11 +110,10 @@ class ShardedOptimizer(FusedOptimizer):
                 )
             inv_scale = grad_scaler._get_scale_async().reciprocal()
         assert inv_scale is not None
-        self.grad_sync()
-        self._gradients.settle()
+        grads = self._gradients.apply_pending()
         device = home_device(self.parameters())
         found_inf = vars(self).setdefault("found_inf", torch.zeros((), device=device))
-        self._unscale(inv_scale.float().reshape(()), found_inf, x=self._gradients.take().grads)
+        self._unscale(inv_scale.float().reshape(()), found_inf, x=grads)
         share_flag(found_inf, [self._exchange.sharding.everyone])
         if grad_scaler is not None:
             self._unscaled_for, record["found_inf_per_device"] = grad_scaler, {device: found_inf}
@@ -168,16 +160,12 @@ class ShardedOptimizer(FusedOptimizer):
     def __getstate__(self) -> NoReturn:
         raise TypeError(f"{type(self).__name__} cannot be copied or pickled. Use state_dict().")
 
-    def _amp_gradients(self, call: Call) -> ScaledShardedGradients:
-        drop_masters(list(self.parameters()))  # the old pieces still have the fp32 values
-        self._exchange.follows_backward = False
-        return ScaledShardedGradients(self, call)
-
     def _start_engine(self) -> None:
         super()._start_engine()
-        self._gradients, self._unscale = ShardedGradients(self), Scale()
+        self._unscale = Scale()
         if hasattr(self, "_exchange"):
             self._exchange.follows_backward = True
+            self._gradients = Gradients(self, reducer=self._exchange)
 
     def _join_sums(self, sums: Tensor) -> None:
         with talking("the tensors' norms"):

@@ -1,36 +1,34 @@
 """Cuts parameters into one piece per rank, and moves gradients to the pieces and weights back.
 
-The parameters of a bucket are laid end to end, and each rank owns an equal stretch of that line.
-So every rank has one 1-D piece of every parameter, and most pieces are whole or empty. A piece is
-a view of the model's own weight: only its gradient and its optimizer state take memory.
+The parameters of a bucket are laid end to end, and each rank owns an equal shard of them. So
+every rank has one 1-D piece of every parameter, and most pieces are whole or empty. A piece is a
+view of the model's own weight: only its gradient and its optimizer state take memory.
 """
 
 from __future__ import annotations
 
 from collections import deque
 from itertools import accumulate
-from typing import Any, Callable, Collection, List, NamedTuple, Sequence, Tuple
+from typing import Any, Callable, Collection, NamedTuple, Sequence, Tuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..combine import _stretches
 from ..combine._flat import can_combine, packed_strides, zero
 from ..combine._overlap import Schedule
-from ..combine._ranks import Group, RollCall, into_buckets, require_same, talking
+from ..combine._ranks import Group, UsedParameters, into_buckets, require_same, talking
 from ..dispatch._column import ABSENT, Column
 from ..dispatch._router import Scale
 from ..dispatch._runtime import home_device, runtime
-from ..dispatch._walk import attributes, bump_versions
+from ..dispatch._walk import attributes
+from ..gradients._reader import any_grad, drop_grads, grads_of
 from ..optimizers._plan import state_dtype
-from ..optimizers._watch import any_grad, drop_grads, grads_of
 
 _ALIGNMENT = 16  # elements
-_WORTH_A_MESSAGE = 1 << 16  # elements; smaller tensors are quicker to pack than to send apart
 _SMALL_BUCKET, _BUCKETS = 16 << 20, 8  # above those bytes, aim for this many, so as to overlap
 
-_Transfer = Tuple[List[Any], Callable[[], None]]  # the work in flight, and what follows it
+_Transfer = Tuple[Any, Callable[[], None]]  # the work in flight, and what follows it
 
 
 class Sharding(NamedTuple):
@@ -61,12 +59,12 @@ class _Form(NamedTuple):
     shape: torch.Size
     strides: tuple[int, ...]
 
-    def view(self, line: Tensor, offset: int = 0) -> Tensor:
-        return line.as_strided(self.shape, self.strides, int(line.storage_offset()) + offset)
+    def view(self, flat: Tensor, offset: int = 0) -> Tensor:
+        return flat.as_strided(self.shape, self.strides, int(flat.storage_offset()) + offset)
 
 
 class _Bucket:
-    """Some rows of one dtype and device. `stretch` is the length that each rank owns."""
+    """Some rows of one dtype and device. Each rank owns `shard_length` elements."""
 
     def __init__(self, rows: list[int], weights: Sequence[Tensor], rank: int, ranks: int) -> None:
         self.rows, self.weights = rows, [weights[row] for row in rows]
@@ -74,45 +72,41 @@ class _Bucket:
         self.forms = [_Form(weight.shape, packed_strides(weight)) for weight in self.weights]
         sizes = [weight.numel() for weight in self.weights]
         *self.offsets, total = accumulate((_round_up(n, _ALIGNMENT) for n in sizes), initial=0)
-        self.stretch = _round_up(max(total, 1), _ALIGNMENT * ranks) // ranks
-        self.start, self.length = rank * self.stretch, ranks * self.stretch
+        self.shard_length = _round_up(max(total, 1), _ALIGNMENT * ranks) // ranks
+        self.start, self.length = rank * self.shard_length, ranks * self.shard_length
 
-        self.ranges = self.ranges_of(rank)
-        self.total = torch.zeros(self.stretch, dtype=state_dtype(self.dtype), device=self.device)
-        self.grads = self.own_parts(self.total)
-        self.to_line, self.to_stretch, self.from_line = Scale(), Scale(), Scale()
-        self.begin_total, self.add_to_total = Scale(), Scale()
-
-    def ranges_of(self, rank: int) -> list[slice]:
-        """Which elements of each parameter `rank` owns."""
-        start, stop = rank * self.stretch, (rank + 1) * self.stretch
-        sizes = (form.shape.numel() for form in self.forms)
-        return [
-            slice(min(max(start - at, 0), size), min(max(stop - at, 0), size))
+        # Which elements of each parameter this rank owns.
+        first, stop = self.start, self.start + self.shard_length
+        self.ranges = [
+            slice(min(max(first - at, 0), size), min(max(stop - at, 0), size))
             for at, size in zip(self.offsets, sizes)
         ]
+        self.total = torch.zeros(
+            self.shard_length, dtype=state_dtype(self.dtype), device=self.device
+        )
+        self.grads = self.own_parts(self.total)
+        self.to_flat, self.to_shard, self.from_flat = Scale(), Scale(), Scale()
+        self.begin_total, self.add_to_total = Scale(), Scale()
 
-    def wholes(self, line: Tensor) -> list[Tensor]:
-        return [form.view(line, offset) for form, offset in zip(self.forms, self.offsets)]
+    def wholes(self, flat: Tensor) -> list[Tensor]:
+        return [form.view(flat, offset) for form, offset in zip(self.forms, self.offsets)]
 
-    def own_parts(self, stretch: Tensor) -> list[Tensor]:
-        """Where this rank's pieces lie in its stretch."""
+    def own_parts(self, shard: Tensor) -> list[Tensor]:
+        """Where this rank's pieces lie in its shard."""
         shifts = (offset - self.start for offset in self.offsets)
         return [
-            stretch[span.start + shift : span.stop + shift]
-            if span.stop > span.start
-            else stretch[:0]
+            shard[span.start + shift : span.stop + shift] if span.stop > span.start else shard[:0]
             for span, shift in zip(self.ranges, shifts)
         ]
 
-    def own(self, line: Tensor) -> Tensor:
-        return line[self.start : self.start + self.stretch]
+    def own(self, flat: Tensor) -> Tensor:
+        return flat[self.start : self.start + self.shard_length]
 
 
 class _Stage(NamedTuple):
     """A bucket's place in a staging buffer, in one dtype."""
 
-    line: Tensor
+    flat: Tensor
     wholes: Column
     own_parts: Column
 
@@ -131,7 +125,6 @@ class Shards:
         require_same(weights, "the optimizer's parameters", sharding.everyone)
         self.weights, self.live, self.sharding = weights, live, sharding
         rank, ranks = dist.get_rank(sharding.shards), dist.get_world_size(sharding.shards)
-        self._directly = _stretches.goes_directly(home_device(weights), sharding.shards)
 
         widths = {row: self._sent_dtype(weights[row].dtype).itemsize for row in live}
         total = sum(weights[row].numel() * width for row, width in widths.items())
@@ -147,7 +140,9 @@ class Shards:
         self._column = Column.of(weights)
 
         self.schedule = Schedule(lists, "overlap_grad_sync=False")
-        self._roll_call = RollCall(len(self._places), home_device(weights), sharding.everyone)
+        self._used_anywhere = UsedParameters(
+            len(self._places), home_device(weights), sharding.everyone
+        )
         self._used: set[int] = set()
         self._in_flight: deque[_Transfer] = deque()
         self._buffers: dict[object, Tensor] = {}
@@ -175,7 +170,7 @@ class Shards:
 
     def finish_sending(self) -> None:
         self.send(self.schedule.finish())
-        used = self._roll_call([row in self._used for row in self._places])
+        used = self._used_anywhere([row in self._used for row in self._places])
         self.wait()
         for (row, (bucket, index)), is_used in zip(self._places.items(), used):
             if is_used:
@@ -205,13 +200,13 @@ class Shards:
         for bucket in self._buckets:
             if all(parts[row] is None for row in bucket.rows):
                 continue
-            line = bucket.total.new_zeros(bucket.length)
-            for row, place in zip(bucket.rows, bucket.own_parts(bucket.own(line))):
+            flat = bucket.total.new_zeros(bucket.length)
+            for row, place in zip(bucket.rows, bucket.own_parts(bucket.own(flat))):
                 if (part := parts[row]) is not None:
                     place.copy_(part.detach())
             with talking("the optimizer's state (all ranks must call state_dict)"):
-                _stretches.wait(_stretches.all_gather(line, self.sharding.shards))
-            for row, whole in zip(bucket.rows, bucket.wholes(line)):
+                _all_gather(flat, bucket.own(flat), self.sharding.shards).wait()
+            for row, whole in zip(bucket.rows, bucket.wholes(flat)):
                 if keep and parts[row] is not None:
                     joined[row] = whole.to("cpu", copy=True)
         return joined
@@ -219,9 +214,9 @@ class Shards:
     def cut(self, row: int, whole: Tensor) -> Tensor:
         """This rank's piece of a tensor that is shaped like `weights[row]`."""
         bucket, index = self._places[row]
-        line = whole.new_empty(whole.numel())
-        bucket.forms[index].view(line).copy_(whole.detach())
-        return line[bucket.ranges[index]].to(bucket.device, bucket.total.dtype, copy=True)
+        flat = whole.new_empty(whole.numel())
+        bucket.forms[index].view(flat).copy_(whole.detach())
+        return flat[bucket.ranges[index]].to(bucket.device, bucket.total.dtype, copy=True)
 
     def give_grad(self, row: int, whole: Tensor) -> None:
         bucket, index = self._places[row]
@@ -231,59 +226,44 @@ class Shards:
         if row not in self._places:
             return self.weights[row].data.new_empty(0)
         bucket, index = self._places[row]
-        return _as_line(self.weights[row])[bucket.ranges[index]]
+        return _as_flat(self.weights[row])[bucket.ranges[index]]
 
     def _sent_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        """Where the sum is ours to make, in fp32, a wider message would gain nothing."""
-        wanted = self.sharding.grad_dtype or state_dtype(dtype)
-        return dtype if self._directly and wanted.itemsize > dtype.itemsize else wanted
+        return self.sharding.grad_dtype or state_dtype(dtype)
 
     def _send(self, index: int, bucket: _Bucket) -> None:
         grads = grads_of(bucket.weights)
         if any(attributes(grads, "is_sparse")):
             raise RuntimeError(
-                "a sharded optimizer cannot take a sparse gradient. Give that parameter to a "
-                "torch.optim class, under DistributedDataParallel."
+                "a sharded optimizer cannot take a sparse gradient. Use a dense one, as by "
+                "sparse=False. Over gloo alone, torch's DistributedDataParallel can average it."
             )
         stage = self._stage(index, self._sent_dtype(bucket.dtype))
         zero([view for view, grad in zip(stage.wholes.tensors, grads) if grad is ABSENT])
-        before, after = (None, self._share) if self._directly else (self._share, None)
-        bucket.to_line(before, x=Column.of(grads), out=stage.wholes)
+        bucket.to_flat(self._share, x=Column.of(grads), out=stage.wholes)
         self._used.update(row for row, grad in zip(bucket.rows, grads) if grad is not ABSENT)
         drop_grads(bucket.weights)
 
-        group = self.sharding.shards
+        own = bucket.own(stage.flat)
         with talking("gradients"):
-            if self._directly:
-                inbox = self._buffer("inbox", index, stage.line.dtype)
-                works, parts = _stretches.scatter(stage.line, inbox, group)
-            else:
-                works, parts = _stretches.reduce_scatter(stage.line, group)
-        self._in_flight.append((works, lambda: self._add_up(bucket, parts, after)))
+            work = _reduce_scatter(own, stage.flat, self.sharding.shards)
+        self._in_flight.append((work, lambda: self._add_up(bucket, own)))
 
     def _share_bucket(self, index: int, bucket: _Bucket) -> _Transfer:
-        group = self.sharding.shards
-        if self._directly and bucket.length >= _WORTH_A_MESSAGE * len(bucket.rows):
-            lines = list(map(_as_line, bucket.weights))
-            ranges = map(bucket.ranges_of, range(dist.get_world_size(group)))
-            pieces = [[line[span] for line, span in zip(lines, spans)] for spans in ranges]
-            works = _stretches.trade([pieces[dist.get_rank(group)]] * len(pieces), pieces, group)
-            return works, lambda: bump_versions(bucket.weights)
         stage = self._stage(index, bucket.dtype)
-        bucket.to_stretch(x=Column.of(self.pieces[row] for row in bucket.rows), out=stage.own_parts)
-        works = _stretches.all_gather(stage.line, group)
-        return works, lambda: bucket.from_line(x=stage.wholes, out=Column.of(bucket.weights))
+        bucket.to_shard(x=Column.of(self.pieces[row] for row in bucket.rows), out=stage.own_parts)
+        work = _all_gather(stage.flat, bucket.own(stage.flat), self.sharding.shards)
+        return work, lambda: bucket.from_flat(x=stage.wholes, out=Column.of(bucket.weights))
 
-    def _add_up(self, bucket: _Bucket, parts: Sequence[Tensor], factor: Tensor | None) -> None:
+    def _add_up(self, bucket: _Bucket, received: Tensor) -> None:
         copies = self.sharding.copies
         adds = any_grad([self.pieces[row] for row in bucket.rows])
         apart = adds and copies is not None
         total = Column.of([torch.empty_like(bucket.total) if apart else bucket.total])
-        for index, part in enumerate(parts):
-            if index or (adds and not apart):
-                bucket.add_to_total(factor, x=Column.of([part]), out=total, addend=total)
-            else:
-                bucket.begin_total(factor, x=Column.of([part]), out=total)
+        if adds and not apart:
+            bucket.add_to_total(x=Column.of([received]), out=total, addend=total)
+        else:
+            bucket.begin_total(x=Column.of([received]), out=total)
         if copies is not None:
             with talking("gradients"):
                 dist.all_reduce(total.tensors[0], group=copies)
@@ -295,22 +275,22 @@ class Shards:
             self._finish_oldest()
 
     def _finish_oldest(self) -> None:
-        works, then = self._in_flight.popleft()
+        work, then = self._in_flight.popleft()
         with talking("gradients and weights"):
-            _stretches.wait(works)
+            work.wait()
         then()
 
     def _stage(self, index: int, dtype: torch.dtype) -> _Stage:
         if (index, dtype) not in self._stages:
-            bucket, line = self._buckets[index], self._buffer("staged", index, dtype)
-            own_parts = Column.of(bucket.own_parts(bucket.own(line)))
-            self._stages[index, dtype] = _Stage(line, Column.of(bucket.wholes(line)), own_parts)
+            bucket, flat = self._buckets[index], self._buffer(index, dtype)
+            own_parts = Column.of(bucket.own_parts(bucket.own(flat)))
+            self._stages[index, dtype] = _Stage(flat, Column.of(bucket.wholes(flat)), own_parts)
         return self._stages[index, dtype]
 
-    def _buffer(self, purpose: str, index: int, dtype: torch.dtype) -> Tensor:
+    def _buffer(self, index: int, dtype: torch.dtype) -> Tensor:
         """The buckets take turns on as many buffers as may be in flight."""
         bucket, turns = self._buckets[index], self.sharding.in_flight
-        key = purpose, index % turns, bucket.device
+        key = index % turns, bucket.device
         if key not in self._buffers:
             size = max(
                 other.length * max(other.dtype.itemsize, self._sent_dtype(other.dtype).itemsize)
@@ -320,7 +300,17 @@ class Shards:
         return self._buffers[key][: bucket.length * dtype.itemsize].view(dtype)
 
 
-def _as_line(weight: Tensor) -> Tensor:
+def _reduce_scatter(shard: Tensor, flat: Tensor, group: Group) -> Any:
+    collective = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+    return collective(shard, flat, group=group, async_op=True)
+
+
+def _all_gather(flat: Tensor, shard: Tensor, group: Group) -> Any:
+    collective = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    return collective(flat, shard, group=group, async_op=True)
+
+
+def _as_flat(weight: Tensor) -> Tensor:
     return weight.data.as_strided((weight.numel(),), (1,))
 
 

@@ -66,5 +66,6 @@ def widen(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def store(targets: Sequence[Tensor], results: Sequence[Tensor]) -> None:
-    if targets[0] is not results[0]:
-        torch._foreach_copy_(list(targets), list(results))
+    moving = [pair for pair in zip(targets, results) if pair[0] is not pair[1]]
+    if moving:
+        torch._foreach_copy_(*map(list, zip(*moving)))

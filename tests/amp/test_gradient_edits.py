@@ -181,6 +181,7 @@ def test_clipping_the_scaled_model_gradients_at_o2_warns():
 
 @levels
 @setups
+@pytest.mark.filterwarnings("ignore:backward ran outside")
 def test_a_backward_outside_scale_loss_counts_as_unscaled(opt_level, name, defer):
     twins = Twins(name, opt_level=opt_level, defer_unscale=defer)
     twins.iterate(0)

@@ -11,7 +11,8 @@ from tests.training import Twins
 def _each_walker(request, monkeypatch):
     if request.param == "python":
         monkeypatch.setattr(_walk, "_walker", None)
-        monkeypatch.setattr(_walk, "_native", None)
+        for name, function in _walk.IN_PYTHON.items():
+            monkeypatch.setattr(_walk, name, function)
     elif not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
         pytest.skip("this torch has no DLPack exchange interface")
     assert _walk.is_native() == (request.param == "native")

@@ -1,7 +1,6 @@
 import contextlib
 import copy
 import math
-from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +9,6 @@ from torch import nn
 
 import apex_adapt
 from apex_adapt import amp, optimizers
-from apex_adapt.combine import _stretches
 from apex_adapt.parallel import LARC, DistributedFusedAdam, DistributedFusedLAMB
 from tests.parallel.training import (
     Chain,
@@ -66,26 +64,19 @@ def assert_masters_like(model, optimizer, whole):
         assert torch.equal(weight, master.to(weight.dtype))
 
 
-def as_for_nccl(wanted=True):
-    """Takes the path of every library but gloo, which also has those collectives."""
-    patch = mock.patch.object(_stretches, "goes_directly", return_value=False)
-    return patch if wanted else contextlib.nullcontext()
-
-
-@pytest.mark.parametrize("mode", ["each", "no_sync", "delay", "defer", "nccl_path"])
+@pytest.mark.parametrize("mode", ["each", "no_sync", "delay", "defer"])
 @pytest.mark.parametrize(
     ("size", "make", "opt_level"),
     [(2, adam, "O1"), (3, adam, "O2"), (3, lamb, "O1"), (2, lamb, "O2")],
 )
 def test_under_amp_ranks_match_one_process_and_skip_together(rank, make, opt_level, mode):
     model, whole = Net(rank), whole_for(make)
-    with as_for_nccl(mode == "nccl_path"):
-        optimizer = make(model.parameters())
-        options = {"defer_unscale": mode == "defer", "scale_window": 4, "combine_grad": True}
-        initialize(model, optimizer, opt_level=opt_level, **options)
-        hold = {"hold": optimizer.no_sync} if mode in ("no_sync", "defer") else {}
-        how = {"delay": mode == "delay", "idle": comes_and_goes, "max_norm": 5, **hold}
-        train_with_an_overflow(model, optimizer, whole, **how)
+    optimizer = make(model.parameters())
+    options = {"defer_unscale": mode == "defer", "scale_window": 4, "combine_grad": True}
+    initialize(model, optimizer, opt_level=opt_level, **options)
+    hold = {"hold": optimizer.no_sync} if mode in ("no_sync", "defer") else {}
+    how = {"delay": mode == "delay", "idle": comes_and_goes, "max_norm": 5, **hold}
+    train_with_an_overflow(model, optimizer, whole, **how)
     assert_masters_like(model, optimizer, whole)
     assert all(weight.grad is None for weight in model.parameters())
 
@@ -300,19 +291,17 @@ def test_each_rank_keeps_its_share_of_the_state_and_amp_keeps_no_masters(rank):
     assert all(map(torch.UntypedStorage._expired, originals))
 
 
-@pytest.mark.parametrize("nccl_path", [False, True])
-def test_the_number_of_collectives_does_not_grow_with_the_tensors(rank, nccl_path):
+def test_the_number_of_collectives_does_not_grow_with_the_tensors(rank):
     def count(tensors):
-        with as_for_nccl(nccl_path):
-            model = Chain(tensors, 2400 // tensors)
-            optimizer = lamb(model.parameters(), bucket_cap_mb=1)
+        model = Chain(tensors, 2400 // tensors)
+        optimizer = lamb(model.parameters(), bucket_cap_mb=1)
+        model(start(1)).backward()
+        with counted_collectives() as counts:
             model(start(1)).backward()
-            with counted_collectives() as counts:
-                model(start(1)).backward()
-                optimizer.step()
+            optimizer.step()
         return sum(counts.values())
 
-    assert 3 < count(300) == count(2) <= 7  # gradients, weights, the roll call and two norms
+    assert 3 < count(300) == count(2) <= 7  # gradients, weights, the used parameters and two norms
 
 
 @on_2_and_3

@@ -1,0 +1,237 @@
+"""`combine_ddp`: averages the combined gradients over the ranks, where they lie."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..combine._flat import zero
+from ..combine._grad_views import GradViews
+from ..combine._overlap import GradHooks, Schedule
+from ..combine._ranks import Group, UsedParameters, into_buckets, require_same, talking
+from ..dispatch._column import ABSENT, Column
+from ..dispatch._router import Scale
+from ..dispatch._runtime import home_device, runtime
+from ..dispatch._walk import attributes, survey
+from ..gradients._buffers import GradBuffers
+from ..gradients._masters import link_of
+from ..gradients._overflow import Scaler
+from ..gradients._reader import grads_of
+from ..gradients._reducer import INTERRUPTED, Reducer
+from ._ddp import TorchDDP, broadcast_weights
+
+_SMALLEST, _LARGEST_BYTES = 1 << 20, 96 << 20  # of a bucket: elements, and bytes
+_LARGE = 1 << 17  # elements that are worth an op of their own on a CPU
+
+AVERAGED_TWICE = (
+    "combine_ddp=True takes the place of DistributedDataParallel, but the model is wrapped in one. "
+    "Use only one of them."
+)
+
+_equal = WeakIdKeyDictionary()  # the weights that have been broadcast
+
+
+def start_equal(params: list[Tensor]) -> None:
+    """Broadcasts those of rank 0's weights that have not been yet. A master means its weight."""
+    weights: list[Any] = [link.weight() if (link := link_of(p)) else p for p in params]
+    new = list({id(weight): weight for weight in weights if weight not in _equal}.values())
+    broadcast_weights(new)
+    _equal.update((weight, True) for weight in new)
+
+
+def forget_equal() -> None:
+    _equal.clear()
+
+
+class _Bucket(NamedTuple):
+    rows: list[int]
+    weights: list[Tensor]
+    views: Column
+    spans: list[Tensor]  # the views, as few tensors
+    gather: Scale
+
+
+class _Key(NamedTuple):
+    model: object  # This changes on all ranks or on none.
+    layouts: object
+
+
+class _Plan(NamedTuple):
+    """The buckets, for as long as `key` holds."""
+
+    key: _Key
+    buckets: list[_Bucket]
+    views: list[tuple[Tensor, Tensor]]  # each weight with the view for its gradient
+    large: dict[int, Tensor]  # the views that are filled as their gradient arrives, by row
+    schedule: Schedule
+    used: UsedParameters
+
+
+class CombinedDDP(Reducer):
+    """One optimizer's all-reduces over `group`, in about `count` buckets per dtype."""
+
+    def __init__(self, count: int, group: Group) -> None:
+        self._count, self._group = count, group
+        self._wrapped = TorchDDP()
+        self._plan: _Plan | None = None
+        self._packed: set[int] = set()  # rows whose gradient is in its view, ahead of its bucket
+        self._works: list[Any] = []
+        self._overlaps = self._interrupted = False
+
+    def replicas(self) -> list[Group]:
+        return [self._group]
+
+    def follow(self, buffers: GradBuffers) -> None:
+        assert buffers.combined is not None
+        self._weights, self._model_views = buffers.rows.weights, buffers.combined.model_views
+        self._plan, self._hooks = None, GradHooks(self._weights, self._arrive)
+        device = runtime().scalar_device("scale", home_device(self._weights))
+        share = 1 / dist.get_world_size(self._group)
+        self._share = torch.full((), share, dtype=torch.float32, device=device)
+
+    def prepare(self, buffers: GradBuffers) -> bool:
+        self._wrapped.prepare(buffers)
+        if self._wrapped.wrappers:
+            raise RuntimeError(AVERAGED_TWICE)
+        return False
+
+    def begin(self, scaler: Scaler, sends: bool, overlap: bool) -> None:
+        if sends:
+            self._current_plan()
+            self._overlaps = overlap and self._count > 1
+
+    def end(self, scaler: Scaler, sends: bool, complete: bool) -> None:
+        if sends and complete:
+            self._finish()
+        elif sends:
+            self._abandon()
+            self.has_unsent = self._interrupted = True
+
+    def flush(self, checks: bool) -> None:
+        if self._interrupted:
+            raise RuntimeError(INTERRUPTED)
+        self._finish()
+
+    def discard(self) -> None:
+        if self._overlaps or self._works:
+            self._abandon()
+        self.has_unsent = self._interrupted = False
+
+    def _finish(self) -> None:
+        plan = self._plan if self._overlaps and self._plan else self._current_plan()
+        for views, _ in self._model_views:
+            views.detach_unwritten()
+        for index in plan.schedule.finish():
+            self._send(plan.buckets[index])
+        used = plan.used([weight.grad is not None for weight, _ in plan.views])
+        self._wait()
+        for (weight, view), is_used in zip(plan.views, used):
+            if is_used:
+                weight.grad = view
+        self.has_unsent = self._interrupted = False
+
+    def _abandon(self) -> None:
+        if self._plan is not None:
+            self._plan.schedule.restart()
+            while self._packed:
+                row = self._packed.pop()
+                self._weights[row].grad = self._plan.large[row].div_(self._share)
+        self._wait()
+
+    def _arrive(self, row: int) -> None:
+        self.has_unsent, plan = True, self._plan
+        if plan is None or not self._overlaps:
+            return
+        ready = plan.schedule.arrive(row)
+        if row in plan.large:
+            self._pack_now(row, plan.large[row])
+        for index in ready:
+            self._send(plan.buckets[index])
+
+    @torch.no_grad()
+    def _pack_now(self, row: int, view: Tensor) -> None:
+        """The gradient is still in the cache, and the next one can reuse its memory."""
+        weight = self._weights[row]
+        if weight.grad is None or weight.grad is view or weight.grad.is_sparse:
+            return
+        if row in self._packed:
+            view.add_(weight.grad * self._share)
+        else:
+            torch.mul(weight.grad, self._share, out=view)
+        self._packed.add(row)
+        weight.grad = None
+
+    def _send(self, bucket: _Bucket) -> None:
+        grads, views = grads_of(bucket.weights), bucket.views.tensors
+        if any(attributes(grads, "is_sparse")):
+            raise RuntimeError(
+                "combine_ddp=True cannot average a sparse gradient. Use a dense one, as by "
+                "sparse=False. Over gloo alone, torch's DistributedDataParallel can average it."
+            )
+        bucket.gather(self._share, x=Column.of(grads), out=bucket.views)
+        missing = []
+        for row, weight, grad, view in zip(bucket.rows, bucket.weights, grads, views):
+            if grad is ABSENT and row not in self._packed:
+                missing.append(view)
+            else:
+                weight.grad = view
+        self._packed.difference_update(bucket.rows)
+        zero(missing)
+        with talking("gradients"):
+            for span in bucket.spans:
+                self._works.append(dist.all_reduce(span, group=self._group, async_op=True))
+
+    def _wait(self) -> None:
+        works, self._works, self._overlaps = self._works, [], False
+        with talking("gradients"):
+            for work in works:
+                work.wait()
+
+    def _key(self) -> _Key:
+        layouts = [views.layout.buffers for views, _ in self._model_views]
+        model = attributes(self._weights, "requires_grad"), survey(self._weights).layout
+        return _Key(model, layouts)
+
+    def _current_plan(self) -> _Plan:
+        weights, plan, key = self._weights, self._plan, self._key()
+        if plan and plan.key == key and not any(bucket.views.moved() for bucket in plan.buckets):
+            return plan
+        # One rank alone may have moved its gradients, as by taking the model to the host and back.
+        if plan is None or plan.key.model != key.model:
+            require_same(weights, "the optimizer's parameters", self._group)
+        buckets = [bucket for pair in self._model_views for bucket in self._cut(*pair)]
+        buckets.sort(key=lambda bucket: -bucket.rows[-1])  # This is backward's usual order.
+        views = {row: x for bucket in buckets for row, x in zip(bucket.rows, bucket.views.tensors)}
+        self._hooks = GradHooks(weights, self._arrive)
+        self._plan = _Plan(
+            self._key(),
+            buckets,
+            [(weights[row], view) for row, view in views.items()],
+            {row: view for row, view in views.items() if view.is_cpu and view.numel() >= _LARGE},
+            Schedule([bucket.rows for bucket in buckets], "ddp_replica_count=1"),
+            UsedParameters(len(views), home_device(weights), self._group),
+        )
+        return self._plan
+
+    def _cut(self, views: GradViews, served: list[int]) -> list[_Bucket]:
+        weights, layout = self._weights, views.reserve()
+        rows = sorted(set(served).intersection(layout.rows), reverse=True)
+        share = sum(weights[row].numel() for row in rows) // self._count
+
+        def is_full(size: int, row: int) -> bool:
+            return size >= max(_SMALLEST, min(share, _LARGEST_BYTES // weights[row].itemsize))
+
+        return [
+            _Bucket(
+                bucket,
+                [weights[row] for row in bucket],
+                Column.of(layout.buffers.views[row] for row in bucket),
+                layout.buffers.cover(bucket),
+                Scale(),
+            )
+            for bucket in into_buckets(weights, rows, is_full)
+        ]

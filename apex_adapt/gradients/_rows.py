@@ -1,0 +1,71 @@
+"""An optimizer's parameters, paired with the model's."""
+
+from __future__ import annotations
+
+from typing import Collection, NamedTuple
+
+from torch import Tensor
+
+from ..dispatch._column import ABSENT, Column
+from ..dispatch._shards import rows_by_spread
+from ._masters import Masters, link_of, links_of
+from ._reader import GradReader
+
+
+class _Targets(NamedTuple):
+    master_values: Column | None
+    weights: Column
+    columns: dict[str, Column]
+
+
+class Rows:
+    """One row per tensor of the optimizer's groups. A change of the groups makes new `Rows`.
+
+    Attributes:
+        lists: copies of the groups' lists of parameters.
+        params, groups: what the optimizer updates, and the index of its group.
+        weights: what backward gives a gradient to: a master's weight, or else the parameter itself.
+        mastered, plain: the rows where those two differ, and the rest.
+        reader, model_reader: read the gradients of `params`, and those of `weights`.
+        shard_groups: the process groups that any DTensors among them are cut across.
+    """
+
+    def __init__(self, lists: list[list[Tensor]], finds_masters: bool) -> None:
+        self.lists = [list(params) for params in lists]
+        self.params = [param for params in lists for param in params]
+        self.groups = [group for group, params in enumerate(lists) for _ in params]
+        self.mastered: list[int] = []
+        self.plain: list[int] = []
+        for row, param in enumerate(self.params):
+            link = link_of(param) if finds_masters else None
+            (self.mastered if link and link.master is param else self.plain).append(row)
+        self.masters = Masters(links_of(self.params[row] for row in self.mastered))
+        self.weights = list(self.params)
+        for row, weight in zip(self.mastered, self.masters.weights):
+            self.weights[row] = weight
+        self.reader = GradReader(self.params)
+        self.model_reader = GradReader(self.weights) if self.mastered else self.reader
+        self.shard_groups = [group for spread in rows_by_spread(self.params) for group in spread]
+        self._targets: _Targets | None = None
+
+    def targets(self) -> dict[str, Column]:
+        """The `param` and `weight` columns of an update: one object for as long as they hold."""
+        known, values = self._targets, self.masters.values() if self.mastered else None
+        if known is not None and values is known.master_values and not known.weights.changed():
+            return known.columns
+        model = Column.of(self.weights)
+        columns = {"param": model}
+        if values is not None:
+            params, weights = list(self.params), [ABSENT] * len(self.params)
+            for row, value in zip(self.mastered, values.tensors):
+                params[row], weights[row] = value, self.weights[row]
+            columns = {"param": Column.of(params, values.family), "weight": Column.of(weights)}
+        self._targets = _Targets(values, model, columns)
+        return columns
+
+    def without(self, grads: Column, ids: Collection[int]) -> Column:
+        """`grads`, less those of the weights with these ids."""
+        if not ids:
+            return grads
+        pairs = zip(self.weights, grads.tensors)
+        return Column.of(ABSENT if id(weight) in ids else grad for weight, grad in pairs)
