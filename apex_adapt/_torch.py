@@ -39,6 +39,7 @@ is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 pop_mode_temporarily = _python_dispatch._pop_mode_temporarily
 
 # Autograd.
+FunctionBase = torch._C._FunctionBase
 current_autograd_node = torch._C._current_autograd_node
 current_graph_task_id = torch._C._current_graph_task_id
 next_sequence_number = torch._C._autograd._get_sequence_nr

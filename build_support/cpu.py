@@ -56,8 +56,8 @@ def kernel_units(cxx: Sequence[str], machine: str) -> list[Unit]:
     return [
         *(Unit(name, f"csrc_cpu/{name}.cpp", [*cxx, *FLAGS]) for name in ("ops", "update")),
         *(kernel_unit([*cxx, *flags], isa) for isa, flags in levels.items()),
-        Unit("layer_ops", "csrc_cpu/layer_ops.cpp", [*cxx, *FLAGS]),
-        *(layer_unit([*cxx, *flags], isa) for isa, flags in levels.items()),
+        *layer_support_units(cxx),
+        *(unit for isa, flags in levels.items() for unit in layer_units([*cxx, *flags], isa)),
     ]
 
 
@@ -65,10 +65,16 @@ def kernel_unit(cxx: Sequence[str], isa: str) -> Unit:
     return Unit(isa, "csrc_cpu/kernels.cpp", [*cxx, *FLAGS, f"-DISA={isa}", f"-DISA_{isa.upper()}"])
 
 
-def layer_unit(cxx: Sequence[str], isa: str) -> Unit:
-    """Its sums differ between instruction sets anyway, and its exp is bound by arithmetic."""
+def layer_support_units(cxx: Sequence[str]) -> list[Unit]:
+    sources = {"call": "csrc_common/call.cpp", "spread": "csrc_cpu/spread.cpp"}
+    return [Unit(name, source, [*cxx, *FLAGS]) for name, source in sources.items()]
+
+
+def layer_units(cxx: Sequence[str], isa: str) -> list[Unit]:
+    """Their sums differ between instruction sets anyway, and their exp is bound by arithmetic."""
     command = [*kernel_unit(cxx, isa).command, "-ffp-contract=fast"]
-    return Unit(f"layers_{isa}", "csrc_cpu/layer_kernels.cpp", command)
+    sources = sorted((ROOT / "csrc_cpu/layers").glob("*.cpp"))
+    return [Unit(f"{path.stem}_{isa}", f"csrc_cpu/layers/{path.name}", command) for path in sources]
 
 
 def compiler() -> list[str]:

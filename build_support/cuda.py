@@ -71,8 +71,13 @@ def recipe() -> Recipe:
 
 
 def kernel_units(command: Sequence[str], suffix: str = "") -> list[Unit]:
-    sources = sorted((ROOT / "csrc_cuda").glob("*.cu"), reverse=True)  # update.cu, the slowest
-    return [Unit(path.stem + suffix, f"csrc_cuda/{path.name}", command) for path in sources]
+    folder = ROOT / "csrc_cuda"
+    sources = [
+        *sorted(folder.glob("*.cu"), reverse=True),  # update.cu, the slowest, comes first
+        *sorted(folder.glob("layers/*.cu")),
+        ROOT / "csrc_common/call.cpp",
+    ]
+    return [Unit(path.stem + suffix, str(path.relative_to(ROOT)), command) for path in sources]
 
 
 def binding_unit(cxx: Sequence[str], built_for: str) -> Unit:

@@ -1,69 +1,146 @@
-// Binds the layer kernels of either extension. A function takes the place to run, and then its
-// struct's fields in order: an Array as (address, Dtype), and a pointer as an address.
+// Turns the Python arguments and results of a layer op into a Call. Tensors are read through their
+// Python attributes, so no torch header is needed.
 #pragma once
 
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
-#include <type_traits>
-#include <utility>
+#include <set>
+#include <string>
+#include <vector>
 
-#include "csrc_common/layers.h"
+#include "csrc_common/call.h"
 
 namespace apex_adapt {
-namespace layer_binding {
 
-template <class Field>
-struct Passed {
-  using Type = std::conditional_t<std::is_enum_v<Field>, int, Field>;
-  static Field field(Type value) { return static_cast<Field>(value); }
+namespace py = pybind11;
+
+// The tensors are valid, but no kernel takes their kind. Python sends the call to `reference`.
+struct Unsupported : std::runtime_error {
+  using runtime_error::runtime_error;
 };
 
-template <class T>
-struct Passed<T*> {
-  using Type = uintptr_t;
-  static T* field(Type address) { return reinterpret_cast<T*>(address); }
-};
-
-template <>
-struct Passed<Array> {
-  using Type = std::pair<uintptr_t, int>;
-  static Array field(Type x) {
-    return {reinterpret_cast<void*>(x.first), static_cast<Dtype>(x.second)};
+// The names and the types, as a schema spells them, of an op's arguments and then of its results.
+class Signature {
+ public:
+  explicit Signature(const std::vector<std::pair<std::string, std::string>>& parameters) {
+    const py::module_ torch = py::module_::import("torch");
+    for (const char* name : {"float32", "float16", "bfloat16", "bool", "int32", "int64"}) {
+      dtypes_.push_back(torch.attr(name));
+    }
+    for (const auto& [name, type] : parameters) parameters_.push_back({name, kind_of(type)});
   }
+
+  void run(const LayerKernel& kernel, Place place, const py::tuple& values) const {
+    require(values.size() == parameters_.size(), "%s takes %zu arguments and results, not %zu",
+            kernel.op, parameters_.size(), values.size());
+    const py::object first = values[0], device = first.attr(device_);
+    std::vector<Argument> arguments(values.size());
+    for (size_t i = 0; i < values.size(); ++i)
+      read(parameters_[i], values[i], device, arguments[i]);
+    const TorchCall call(arguments, place, first, dtypes_[0]);
+    // A launch blocks while a GPU's queue is full, and other threads should not wait with it.
+    const py::gil_scoped_release without_gil;
+    kernel.run(call);
+  }
+
+ private:
+  enum class Kind { tensor, optional_tensor, number, integer, text, other };
+
+  struct Parameter {
+    std::string name;
+    Kind kind;
+  };
+
+  // Its scratch memory comes from torch's allocator, which orders any reuse by the stream.
+  class TorchCall : public Call {
+   public:
+    TorchCall(const std::vector<Argument>& arguments, Place place, py::handle like, py::handle fp32)
+        : Call(arguments.data(), arguments.size(), place), like_(like), fp32_(fp32) {}
+
+    float* scratch(int64_t count) const override {
+      const py::gil_scoped_acquire with_gil;
+      held_.push_back(like_.attr("new_empty")(count, py::arg("dtype") = fp32_));
+      return reinterpret_cast<float*>(held_.back().attr("data_ptr")().cast<uintptr_t>());
+    }
+
+   private:
+    py::handle like_, fp32_;
+    mutable std::vector<py::object> held_;
+  };
+
+  static Kind kind_of(const std::string& type) {
+    if (type == "Tensor") return Kind::tensor;
+    if (type == "Optional[Tensor]") return Kind::optional_tensor;
+    if (type == "float") return Kind::number;
+    if (type == "int" || type == "bool") return Kind::integer;
+    return type == "str" ? Kind::text : Kind::other;
+  }
+
+  void read(const Parameter& parameter, py::handle value, py::handle device, Argument& to) const {
+    to.name = parameter.name.c_str();
+    switch (parameter.kind) {
+      case Kind::number:
+        to.number = value.cast<double>();
+        return;
+      case Kind::integer:
+        to.integer = value.cast<int64_t>();
+        return;
+      case Kind::text:
+        to.text = PyUnicode_AsUTF8(value.ptr());
+        if (!to.text) throw py::error_already_set();
+        return;
+      case Kind::optional_tensor:
+        if (value.is_none()) return;
+        [[fallthrough]];
+      case Kind::tensor:
+        return read_tensor(value, device, to);
+      case Kind::other:
+        return;
+    }
+  }
+
+  void read_tensor(py::handle tensor, py::handle device, Argument& to) const {
+    const py::object dtype = tensor.attr(dtype_), place = tensor.attr(device_);
+    for (size_t i = 0; i < dtypes_.size(); ++i) {
+      if (dtype.is(dtypes_[i])) to.element = static_cast<Element>(i + 1);
+    }
+    if (!to.is_given()) throw Unsupported("has no kernel for " + std::string(py::str(dtype)));
+    if (!place.equal(device)) {
+      throw py::value_error(
+          py::str("{} must be on {}, but is on {}").format(to.name, device, place));
+    }
+    const py::tuple sizes = tensor.attr(shape_), strides = tensor.attr(stride_)();
+    to.rank = sizes.size();
+    if (to.rank > Argument::kMaxRank) throw Unsupported("has no kernel for so many dimensions");
+    for (int i = 0; i < to.rank; ++i) {
+      to.sizes[i] = sizes[i].cast<int64_t>();
+      to.strides[i] = strides[i].cast<int64_t>();
+    }
+    to.data = reinterpret_cast<void*>(tensor.attr(data_ptr_)().cast<uintptr_t>());
+  }
+
+  static py::object interned(const char* name) {
+    return py::reinterpret_steal<py::object>(PyUnicode_InternFromString(name));
+  }
+
+  std::vector<Parameter> parameters_;
+  std::vector<py::object> dtypes_;  // in the order of Element
+  py::object dtype_ = interned("dtype"), device_ = interned("device"), shape_ = interned("shape");
+  py::object stride_ = interned("stride"), data_ptr_ = interned("data_ptr");
 };
 
-template <class Place, class Op, class... Fields>
-void bind(pybind11::module_& module, const char* name) {
-  module.def(name, [](const Place& place, typename Passed<Fields>::Type... values) {
-    const pybind11::gil_scoped_release without_gil;
-#pragma GCC diagnostic push
-#pragma GCC diagnostic ignored "-Wmissing-braces"  // Strides and Partials arrive field by field
-    run(place, Op{Passed<Fields>::field(values)...});
-#pragma GCC diagnostic pop
-  });
-}
-
-}  // namespace layer_binding
-
-// Needs a `run(Place, const Op&)` for each struct of layers.h, in the namespace of Place.
-template <class Place>
-void bind_layers(pybind11::module_& module) {
-  using layer_binding::bind;
-  using A = Array;
-  using F = float*;
-  using N = int64_t;
-  bind<Place, NormForward, N, N, float, A, A, A, A, F, F>(module, "norm");
-  bind<Place, NormBackward, N, N, float, bool, bool, A, A, A, A, F, F, A, A, A, N, F>(
-      module, "norm_backward");
-  bind<Place, SoftmaxForward, N, N, N, N, float, bool, A, uint8_t*, N, N, N, A>(module, "softmax");
-  bind<Place, SoftmaxBackward, N, N, N, float, bool, A, A, A>(module, "softmax_backward");
-  bind<Place, Rotary, N, N, N, N, N, N, N, bool, A, N, N, N, A, N, N, N, A, A, int32_t*, N>(
-      module, "rotary");
-  bind<Place, CrossEntropyForward, N, N, float, N, A, N*, F, F>(module, "cross_entropy");
-  bind<Place, CrossEntropyBackward, N, N, float, N, A, N*, F, F, A>(module,
-                                                                    "cross_entropy_backward");
-  bind<Place, BiasActForward, N, N, Activation, A, A, A>(module, "bias_act");
-  bind<Place, BiasActBackward, N, N, Activation, A, A, A, A, A, N, F>(module, "bias_act_backward");
+// Gives the module the function `bound_for(op)` under the name of each op that has a kernel.
+template <class Binder>
+void bind_layers(py::module_& module, Binder bound_for) {
+  py::register_local_exception<Unsupported>(module, "Unsupported");
+  py::class_<Signature>(module, "Signature", py::module_local())
+      .def(py::init<const std::vector<std::pair<std::string, std::string>>&>());
+  std::set<std::string> ops;
+  for (const LayerKernel* kernel = layer_kernels(); kernel; kernel = kernel->next) {
+    if (ops.insert(kernel->op).second) module.def(kernel->op, bound_for(kernel->op));
+  }
+  module.attr("layer_ops") = ops;
 }
 
 }  // namespace apex_adapt

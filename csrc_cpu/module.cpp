@@ -2,7 +2,6 @@
 #include "csrc_common/binding.h"
 #include "csrc_common/layer_binding.h"
 #include "csrc_common/loss_scale.h"
-#include "csrc_cpu/layer_ops.h"
 #include "csrc_cpu/ops.h"
 
 namespace apex_adapt::cpu {
@@ -35,9 +34,14 @@ void turn_scaler(uintptr_t state, uintptr_t outcome, const Fields<ScalePolicy>& 
 PYBIND11_MODULE(_kernels, module) {
   const py::call_guard<py::gil_scoped_release> without_gil;
 
-  py::class_<layers::Processor>(module, "Processor", py::module_local())
-      .def(py::init<const std::string&, int>());
-  bind_layers<layers::Processor>(module);
+  bind_layers(module, [runnable = instruction_sets()](const char* op) {
+    return [=](const std::string& instruction_set, int threads, const Signature& signature,
+               const py::tuple& values) {
+      require(std::count(runnable.begin(), runnable.end(), instruction_set),
+              "this processor cannot run %s", instruction_set.c_str());
+      signature.run(find_layer_kernel(op, instruction_set.c_str()), {threads, 0, 0}, values);
+    };
+  });
 
   bind_table(module);
   module.def("instruction_sets", instruction_sets);

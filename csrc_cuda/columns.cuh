@@ -6,6 +6,14 @@
 
 namespace apex_adapt::cuda {
 
+constexpr int kStrip = 8192;  // the most columns whose sums one block can keep in registers
+
+// Into how many bands to split the rows, so that each multiprocessor gets one band of one strip.
+inline int64_t count_bands(const Call& call, int64_t rows, int64_t width) {
+  const int64_t strips = std::max<int64_t>(divide_up(width, kStrip), 1);
+  return std::min(rows, std::max<int64_t>(call.place.processors / strips, 1));
+}
+
 // The sums of a thread's first kPieces pieces.
 template <int kWidth, int kPieces, int kBlock = kThreads>
 class ColumnSums {
@@ -61,9 +69,9 @@ __global__ void add_bands_kernel(Partials partials, int width, Array first, Arra
   span_of(which ? second : first).store(column, total);
 }
 
-void add_bands(Stream stream, Partials partials, int width, Array first, Array second = {}) {
+void add_bands(const Call& call, Partials partials, int width, Array first, Array second = {}) {
   const int blocks = (second ? 2 : 1) * divide_up(width, kColumnsPerBlock);
-  launch(add_bands_kernel, blocks, stream, partials, width, first, second);
+  launch(add_bands_kernel, blocks, call, partials, width, first, second);
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 // The Python binding. It takes addresses and includes no torch header, so it serves any torch.
 #include "csrc_common/binding.h"
 #include "csrc_common/layer_binding.h"
-#include "csrc_cuda/layer_ops.h"
+#include "csrc_cuda/ops.h"
 
 namespace apex_adapt::cuda {
 namespace {
@@ -37,7 +37,12 @@ PYBIND11_MODULE(_kernels, module) {
   py::register_local_exception<Error>(module, "Error", PyExc_RuntimeError);
   py::class_<Stream>(module, "Stream", py::module_local()).def(py::init<int, uintptr_t>());
 
-  bind_layers<Stream>(module);
+  bind_layers(module, [](const char* op) {
+    return [kernel = &find_layer_kernel(op, "cuda")](Stream stream, int multiprocessors,
+                                                     const Signature& signature, py::tuple values) {
+      signature.run(*kernel, {multiprocessors, stream.device, stream.handle}, values);
+    };
+  });
   module.attr("architectures") = APEX_ARCHITECTURES;
   module.def("toolkit_version", toolkit_version);
   module.def("driver_version", driver_version);

@@ -8,7 +8,7 @@
 
 #include <type_traits>
 
-#include "csrc_cuda/layer_ops.h"
+#include "csrc_cuda/layer.cuh"
 #include "csrc_cuda/storage.cuh"
 #include "csrc_cuda/team.cuh"
 

@@ -114,7 +114,7 @@ def _forward(
     dtype: torch.dtype,
     centered: bool,
 ) -> list[Tensor]:
-    _norm._check(x, weight, bias, tuple(shape))
+    _norm.check_norm(x, weight, bias, tuple(shape))
     y, mean, invvar = _norm.norm(*_as_rows(shape, x, weight, bias), eps, centered, dtype, False)
     return [y.view(x.shape), mean, invvar] if centered else [y.view(x.shape), invvar]
 
@@ -132,7 +132,7 @@ def _backward(
     centered: bool,
     from_output: bool,
 ) -> list[Tensor]:
-    _norm._check(saved, weight, bias, tuple(shape))
+    _norm.check_norm(saved, weight, bias, tuple(shape))
     if centered and mean is None and not from_output:
         raise ValueError("mean may be None only with memory_efficient=True")
     rows = saved.shape[: -len(shape)].numel()
@@ -142,9 +142,8 @@ def _backward(
             "element for each of its rows. Pass what the forward function returned."
         )
     flat_dy, flat_saved, *parameters = _as_rows(shape, dy, saved, weight, bias)
-    grads = _norm.norm_backward(
-        flat_dy, flat_saved, mean, invvar, *parameters, eps, centered, saved.dtype, from_output
-    )
+    options = (eps, centered, saved.dtype, from_output, False)
+    grads = _norm.norm_backward(flat_dy, flat_saved, mean, invvar, *parameters, *options)
     return [grad.view(x.shape) for grad, x in zip(grads, (saved, weight, bias)) if x is not None]
 
 

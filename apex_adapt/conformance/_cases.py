@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from functools import partial
 from itertools import product
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 import torch
 
-from ..dispatch import ACTIVATIONS
 from ..dispatch._runtime import runtime
+from ..layers._op import CHECKS
 from . import _gradient_ops, _layer_ops, _rule_ops
 from ._bench import PLACEMENTS
 
@@ -40,40 +40,28 @@ def cases() -> list[Case]:
         *((r.update, *([value] for value in case)) for case in r.updates(halves)),
         (r.skipped_update, r.RULES),
         (r.many_rows, ["adam", "sgd_without_momentum", "novograd"]),
-        *_layer_checks(floats),
     ]
     if not runtime().saturates:  # where an overflow clamps, the values never show it
         checks.append((g.non_finite_is_found, floats, [math.inf, -math.inf, math.nan]))
         checks.append((g.an_old_overflow_is_not_flagged_again, floats))
         checks.append((g.large_is_not_an_overflow,))
-        checks.append((_layer_ops.layers_pass_an_overflow_on, [math.inf, math.nan]))
-        checks.append((_layer_ops.softmax_of_extreme_scores,))
-        checks.append((_layer_ops.cross_entropy_of_extreme_logits,))
-    return [
-        Case(_name(check, arguments), partial(check, *arguments))
+    of_tables = [
+        Case(_name(check.__name__, arguments), partial(check, *arguments))
         for check, *axes in checks
         for arguments in product(*axes)
     ]
+    return [*of_tables, *_layer_cases()]
 
 
-def _layer_checks(floats: list[torch.dtype]) -> list[tuple[Any, ...]]:
-    ops, placements = _layer_ops, ("aligned", "offset")
-    return [
-        (ops.norm, ops.NORMS, floats),
-        (ops.norm_of_mixed_dtypes, ops.NORMS, floats, floats),
-        (ops.norm_with_fewer_parameters, ops.NORMS, [False, True]),
-        (ops.norm_from_its_output, ops.NORMS, floats, floats[:2]),
-        (ops.norm_of_a_large_mean,),
-        (ops.norm_of_large_halves, ops.NORMS),
-        (ops.softmax, ops.MASKINGS, floats),
-        (ops.softmax_of_a_long_causal_sequence,),
-        (ops.softmax_broadcasts_its_mask, placements),
-        (ops.rotary, ops.ROTATIONS, floats, placements),
-        (ops.cross_entropy, floats, [0.0, 0.2]),
-        (ops.bias_act, ACTIVATIONS, floats),
-        (ops.weight_grad, floats, ["fp32", "own"]),
-    ]
+def _layer_cases() -> Iterator[Case]:
+    """Each layer's own file declares its checks."""
+    for check in CHECKS:
+        for arguments in product(*check.axes):
+            lacks_dtype = torch.bfloat16 in arguments and not runtime().profile.supports_bfloat16
+            if not lacks_dtype and not (check.needs_inf and runtime().saturates):
+                run = partial(_layer_ops.run, check.function, *arguments)
+                yield Case(_name(check.name, arguments), run)
 
 
-def _name(check: Callable[..., None], arguments: Sequence[Any]) -> str:
-    return "-".join([check.__name__, *map(str, arguments)]).replace("torch.", "")
+def _name(check: str, arguments: Sequence[Any]) -> str:
+    return "-".join([check, *map(str, arguments)]).replace("torch.", "")

@@ -5,7 +5,7 @@ The names in `__all__` are what a backend is written against; docs/backends.md e
 
 from . import rules
 from ._contract import OPS, Backend, ScalePolicy
-from ._layer_contract import ACTIVATIONS, LAYER_OPS, LayerOps, Objection, rotary_strides
+from ._layer_contract import ACTIVATIONS, LAYER_OPS, LayerOp, LayerOps, Objection, rotary_strides
 from ._profile import ProfileError
 from ._runtime import FallbackError, collectives, device, explain, use_profile
 from ._table import Table
@@ -16,6 +16,7 @@ __all__ = [
     "OPS",
     "Backend",
     "FallbackError",
+    "LayerOp",
     "LayerOps",
     "Objection",
     "ProfileError",

@@ -16,7 +16,7 @@ from typing import Any, Callable, Collection, Mapping, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
-from ._layer_contract import LayerOps
+from ._layer_contract import LAYER_OPS, LayerOps, implementation, layer_ops
 from ._table import Table
 from ._tracing import Tracing
 from .rules import RULES, TORCH_RULE, Rule
@@ -235,4 +235,6 @@ class Backend(LayerOps, Tracing):
 def overrides(backend: Backend, method: str) -> bool:
     if method in RULES or method == TORCH_RULE:
         return method in backend.rules or backend.runs_torch_forms
+    if method in LAYER_OPS or not hasattr(Backend, method):
+        return implementation(backend, layer_ops()[method]) is not None
     return getattr(type(backend), method) is not getattr(Backend, method)

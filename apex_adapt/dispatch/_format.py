@@ -8,7 +8,7 @@ import torch
 import yaml
 
 from ._contract import op_names
-from ._layer_contract import LAYER_OPS
+from ._layer_contract import layer_families
 from ._registry import backend_names
 from ._yaml import (
     TEXT,
@@ -51,7 +51,7 @@ LOSS_SCALE_RANGES = {
 
 def json_schema() -> dict[str, Any]:
     head = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "apex-adapt profile"}
-    return {**head, **_keys().schema}
+    return {**head, **_keys(_servers()).schema}
 
 
 def _read_document(root: yaml.Node) -> dict[str, Any]:
@@ -100,9 +100,15 @@ _LOSS_SCALE = record({key: number(valid) for key, valid in LOSS_SCALE_RANGES.ite
 _COMBINE = record({"default": _FLAG, "alignment": _ALIGNMENT, "persistent": _FLAG})
 
 
-def _keys() -> Reader:
-    """Made when it is needed, since optimizers declare rules after this module is imported."""
-    servers = record(dict.fromkeys(op_names() + LAYER_OPS, _BACKEND), "op")
+def _servers() -> Reader:
+    """Made when it is needed, since the optimizers and the layers declare ops of their own."""
+    return record(dict.fromkeys(op_names() + layer_families(), _BACKEND), "op")
+
+
+_SERVERS_IF_GIVEN = Reader(lambda node: _servers().read(node), {})  # which loads the layers
+
+
+def _keys(servers: Reader = _SERVERS_IF_GIVEN) -> Reader:
     return record(
         {
             "version": _VERSION.about("The version of this format."),

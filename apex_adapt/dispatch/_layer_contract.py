@@ -1,26 +1,33 @@
-"""The ops behind the fused layers. Every `Backend` has them, and overrides those it does better.
+"""How a backend serves the ops behind the fused layers. docs/add-a-layer.md walks through one.
 
-Conventions of every op:
+Each op is declared in its layer's file in `apex_adapt/layers`, where its reference maths says what
+it computes. Conventions of every op:
 
 - It works along the last dimension; all the others together count the rows, of which there may be
   none. Tensors are on one device, and contiguous unless the op says otherwise.
-- The backend allocates the results, writes to no argument but `out`, and never waits for a device.
+- The backend allocates the results, writes only to the arguments that the schema marks, and never
+  waits for a device.
 - Maths runs in fp32 whatever the storage, and rounds once. A sum depends only on the values and
   the shape. Statistics and losses are fp32 and 1-D, one per row. With fp64 input, all is fp64.
-- A backend that overrides an op overrides its `_backward` too, which a profile does not name.
+- A backend that serves an op serves its `_backward` too, which a profile does not name.
 """
 
 from __future__ import annotations
 
-from typing import Sequence
+import importlib
+import inspect
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Callable, ClassVar, Mapping, Sequence, TypeVar
 
-import torch
-from torch import Tensor
+Kernel = Callable[..., Any]
+_Function = TypeVar("_Function", bound=Kernel)
 
 LAYER_OPS = ("norm", "softmax", "rotary", "cross_entropy", "bias_act", "weight_grad")
+"""The ops that a backend may also serve by overriding a method of `LayerOps`."""
 
 ACTIVATIONS = ("relu", "sigmoid", "gelu")
-"""`gelu` is the tanh approximation."""
+"""Those of `bias_act`. `gelu` is the tanh approximation."""
 
 
 class Objection(Exception):
@@ -37,115 +44,115 @@ def rotary_strides(shape: Sequence[int], batch_first: bool) -> tuple[int, int, i
     return (row, tokens * row, channels, 1) if batch_first else (batch * row, row, channels, 1)
 
 
+@dataclass(frozen=True)
+class LayerOp:
+    """What the backends and the profiler know of an op. `layers._op.declare` explains the rest."""
+
+    name: str
+    arguments: Mapping[str, str]  # each name with its type, as torch prints it
+    defaults: Mapping[str, Any]
+    written: Sequence[str]
+    results: Sequence[str]
+    shapes: Kernel
+    reference: Kernel
+    composition: Kernel | None
+    flops: int | None
+    matmul: Callable[..., tuple[int, int, int]] | None
+
+    @property
+    def family(self) -> str:
+        """The name by which a profile and `explain` know the op and its backward."""
+        return self.name.replace("_backward", "")
+
+
+_declared: dict[str, LayerOp] = {}
+
+
+def add_layer_op(op: LayerOp) -> None:
+    _declared[op.name] = op
+
+
+def layer_ops() -> Mapping[str, LayerOp]:
+    """Every op by name. The layers load only now, which keeps `import apex_adapt` quick."""
+    importlib.import_module("apex_adapt.layers")
+    return _declared
+
+
+def layer_families() -> tuple[str, ...]:
+    return tuple(sorted({op.family for op in layer_ops().values()}))
+
+
+class _Method:
+    """An op as a method, which takes the first `count` arguments of the op's schema.
+
+    Any later argument only permits an optimization, so a method that does not get it is right too.
+    """
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, backend: LayerOps | None, owner: type) -> Any:
+        return self if backend is None else partial(self, backend)
+
+    def __call__(self, backend: LayerOps, *args: Any, **kwargs: Any) -> Any:
+        op = layer_ops()[self._name]
+        kernel = backend.layer_kernel(op) or op.composition
+        if kernel is None:
+            raise NotImplementedError(f"{type(backend).__name__} has no {op.name}")
+        values = {**op.defaults, **dict(zip(op.arguments, args)), **kwargs}
+        return kernel(*(values[name] for name in op.arguments))
+
+
 class LayerOps:
-    def norm(
-        self,
-        x: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        eps: float,
-        centered: bool,
-        dtype: torch.dtype,
-    ) -> tuple[Tensor, Tensor | None, Tensor]:
-        """Returns y = (x - mean) * rstd * weight + bias in `dtype`, mean and rstd.
+    """The part of a `Backend` that serves the layers. `reference` serves what it leaves out."""
 
-        Unless `centered`, this is RMSNorm, and there is no mean. A `bias` comes only with a
-        `weight`, and has its dtype. Any other two dtypes may differ.
+    _layer_kernels: ClassVar[dict[str, Kernel]] = {}
+
+    norm: Any = _Method(6)
+    norm_backward: Any = _Method(10)
+    softmax: Any = _Method(4)
+    softmax_backward: Any = _Method(4)
+    rotary: Any = _Method(7)
+    cross_entropy: Any = _Method(4)
+    cross_entropy_backward: Any = _Method(6)
+    bias_act: Any = _Method(3)
+    bias_act_backward: Any = _Method(4)
+    weight_grad: Any = _Method(3)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls._layer_kernels = {}
+
+    @classmethod
+    def implements(cls, op: str) -> Callable[[_Function], _Function]:
+        """A decorator that has this class, and its subclasses, serve the op named `op`.
+
+        The function takes all the arguments of the op's schema, by position.
         """
-        raise NotImplementedError
 
-    def norm_backward(
-        self,
-        dy: Tensor,
-        saved: Tensor,
-        mean: Tensor | None,
-        rstd: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        eps: float,
-        centered: bool,
-        dtype: torch.dtype,
-        from_output: bool,
-    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """Returns dx in `dtype`, and the gradient of each parameter that is given, in its dtype.
+        def register(function: _Function) -> _Function:
+            cls._layer_kernels[op] = function
+            return function
 
-        `saved` is x or, with `from_output`, y. The normalized input is then (y - bias) / weight,
-        with the weight pushed away from zero to at least `eps`, and `mean` is not read.
-        """
-        raise NotImplementedError
+        return register
 
-    def softmax(self, x: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
-        """softmax(scale * x) over the keys that are not hidden, for [batch, heads, queries, keys].
+    def layer_kernel(self, op: LayerOp) -> Kernel | None:
+        """The function that serves `op`, or None. It is asked once per profile and device."""
+        tables = (vars(base).get("_layer_kernels", {}) for base in type(self).__mro__)
+        return next((table[op.name] for table in tables if op.name in table), None)
 
-        True in `mask` hides a key. The mask has x's shape, through any strides in the first three
-        dimensions. `causal` also hides key j from query i < j. A hidden key gives exactly 0
-        whatever its score, and so does all of a row that has no visible score above -inf.
-        """
-        raise NotImplementedError
+    def run_layer(self, op: LayerOp, kernel: Kernel, args: Sequence[Any]) -> Any:
+        """Every layer op passes through here, where the profiler can see it."""
+        return kernel(*args)
 
-    def softmax_backward(self, dy: Tensor, y: Tensor, scale: float, causal: bool) -> Tensor:
-        """dx = scale * y * (dy - sum(dy * y)). With `causal`, hidden keys need not be read."""
-        raise NotImplementedError
 
-    def rotary(
-        self,
-        x: Tensor,
-        cos: Tensor,
-        sin: Tensor | None,
-        offsets: Tensor | None,
-        parts: int,
-        batch_first: bool,
-        backward: bool,
-    ) -> Tensor:
-        """x * cos + rotate(x) * sin on the leading channels, where rotate([a, b]) = [-b, a].
-
-        x is [tokens, batch, heads, channels], with any strides in the first three dimensions. The
-        result has `rotary_strides`.
-
-        The tables are [positions, rotated], of one dtype; without `sin`, `cos` holds the angles, in
-        fp32. The rotated channels are `parts` equal runs, each with its own two halves, and the
-        rest are copied. A token's position is its index less the last of the ascending int32
-        `offsets` that is not above it. One beyond the tables is an IndexError, or an assertion on
-        the device. `backward` applies the transposed map, and so is the op's own gradient.
-        The cosines and sines may be rounded to x's dtype first.
-        """
-        raise NotImplementedError
-
-    def cross_entropy(
-        self, logits: Tensor, labels: Tensor, smoothing: float, padding_idx: int
-    ) -> tuple[Tensor, Tensor]:
-        """Returns each row's loss and its log-sum-exp. Both are 0 where the label is the padding.
-
-        Any other int64 label out of range is an IndexError, or an assertion on the device.
-        """
-        raise NotImplementedError
-
-    def cross_entropy_backward(
-        self,
-        dloss: Tensor,
-        logits: Tensor,
-        lse: Tensor,
-        labels: Tensor,
-        smoothing: float,
-        padding_idx: int,
-    ) -> Tensor:
-        """dloss * (exp(logits - lse) - the smoothed target), and exactly 0 in a padding row."""
-        raise NotImplementedError
-
-    def bias_act(self, x: Tensor, bias: Tensor, activation: str) -> Tensor:
-        """activation(x + bias), for one of `ACTIVATIONS`, in x's dtype, to which the sum may be
-        rounded too."""
-        raise NotImplementedError
-
-    def bias_act_backward(
-        self, dy: Tensor, saved: Tensor, bias: Tensor, activation: str
-    ) -> tuple[Tensor, Tensor]:
-        """Returns dx and dbias. `saved` is x for `gelu`, and the result for the others."""
-        raise NotImplementedError
-
-    def weight_grad(self, x: Tensor, dy: Tensor, out: Tensor) -> None:
-        """out += dy.T @ x, for matrices with any strides. Only `out` rounds the product.
-
-        x and dy share a dtype, and `out` has that dtype or fp32.
-        """
-        raise NotImplementedError
+def implementation(backend: LayerOps, op: LayerOp) -> Kernel | None:
+    """An overridden method, or else the backend's kernel, or else the op's own composition."""
+    inherited = vars(LayerOps).get(op.name)
+    if isinstance(inherited, _Method) and inspect.getattr_static(backend, op.name) is not inherited:
+        method, count = getattr(backend, op.name), inherited.count
+        return lambda *args: method(*args[:count])
+    return backend.layer_kernel(op) or op.composition

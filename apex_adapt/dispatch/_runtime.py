@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ._contract import Backend, op_names, overrides
-from ._layer_contract import LAYER_OPS, Objection
+from ._layer_contract import Kernel, LayerOp, Objection, implementation, layer_families
 from ._profile import Profile, ProfileError, load_profile
 from ._registry import REFERENCE, load_backend, shipped_profiles
 from ._table import Table
@@ -38,7 +38,7 @@ class Runtime:
         self.torch_rules: set[str] = set()  # the names of the rules without kernels that have run
         self._fallbacks: dict[str, set[str]] = defaultdict(set)
         self._for_device_type: dict[str, Runtime] = {}
-        self._layer_backends: dict[tuple[str, torch.device], Backend] = {}
+        self._layer_kernels: dict[tuple[str, torch.device], tuple[Backend, Kernel]] = {}
         self._least_sizes: dict[tuple[str, torch.device, torch.dtype], float] = {}
 
         misfit = misfit_of(profile)
@@ -78,17 +78,29 @@ class Runtime:
         name, reason = runtime._choose(op, device, table)
         return load_backend(name) if reason is None else self.fall_back(op, reason)
 
-    def run_layer(self, op: str, method: str, args: Sequence[Any]) -> Any:
-        """Calls `method`, which is a layer op or its backward, on the first argument's device."""
-        device = args[0].device
-        backend = self._layer_backends.get((op, device))
-        if backend is None:
-            backend = self._layer_backends[op, device] = self.backend_for(op, device)
+    def run_layer(self, op: LayerOp, args: Sequence[Any]) -> Any:
+        """Runs a layer op, or its backward, on the first argument's device."""
+        key = (op.name, args[0].device)
+        if key not in self._layer_kernels:
+            self._layer_kernels[key] = self._layer_kernel(op, args[0].device)
+        backend, kernel = self._layer_kernels[key]
         try:
-            return getattr(backend, method)(*args)
+            return backend.run_layer(op, kernel, args)
         except Objection as objection:
-            reason = f"backend {self.on(device)._choose(op, device, None)[0]!r} {objection}"
-        return getattr(self.fall_back(op, reason), method)(*args)
+            reason = self._blame(op, args[0].device, str(objection))
+        return self.fall_back(op.family, reason).run_layer(op, op.composition or op.reference, args)
+
+    def _layer_kernel(self, op: LayerOp, device: torch.device) -> tuple[Backend, Kernel]:
+        backend = self.backend_for(op.family, device)
+        kernel = implementation(backend, op)
+        if kernel is None:
+            reason = self._blame(op, device, f"does not implement {op.name}")
+            return self.fall_back(op.family, reason), op.reference
+        return backend, kernel
+
+    def _blame(self, op: LayerOp, device: torch.device, objection: str) -> str:
+        name, _ = self.on(device)._choose(op.family, device, None)
+        return f"backend {name!r} {objection}"
 
     def leaves_to_torch(self, op: str, layer: str, x: Tensor) -> bool:
         """Whether x is too small for `op` to pay. A profile may insist on the op."""
@@ -122,7 +134,7 @@ class Runtime:
     def servers(self) -> dict[str, tuple[str, str | None]]:
         """The backend of each op, and why, where it is not simply the profile's."""
         servers = {}
-        for op in op_names() + LAYER_OPS:
+        for op in op_names() + layer_families():
             name, reason = self._choose(op, self.backend.device(), None)
             overridden = "set by the profile's `ops`" if op in self.profile.ops else None
             servers[op] = (REFERENCE, reason) if reason else (name, overridden)

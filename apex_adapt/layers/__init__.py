@@ -1,12 +1,15 @@
 """Fused layers for every device, under apex's names. See docs/layers.md."""
 
+from ._add_norm import fused_add_layer_norm, fused_add_rms_norm
 from ._attention import EncdecMultiheadAttn, SelfMultiheadAttn, fast_mask_softmax_dropout_func
 from ._bias_act import fused_bias_activation
 from ._bottleneck import Bottleneck, FrozenBatchNorm2d, SpatialBottleneck
 from ._cross_entropy import SoftmaxCrossEntropyLoss, softmax_cross_entropy
 from ._dense import MLP, FusedDense, FusedDenseGeluDense, fused_dense
 from ._fuse import FusionReport, fuse_layers
+from ._gated import geglu, swiglu
 from ._index_mul import index_mul_2d
+from ._linear_cross_entropy import FusedLinearCrossEntropy, linear_cross_entropy
 from ._norm import fused_layer_norm, fused_layer_norm_affine, fused_rms_norm, fused_rms_norm_affine
 from ._norm_modules import (
     FastLayerNorm,
@@ -22,6 +25,7 @@ from ._rotary import (
     fused_apply_rotary_pos_emb_cached,
     fused_apply_rotary_pos_emb_thd,
 )
+from ._rotary_qk import apply_rotary_pos_emb
 from ._softmax import (
     AttnMaskType,
     FusedScaleMaskSoftmax,
@@ -48,6 +52,7 @@ __all__ = [
     "FusedDense",
     "FusedDenseGeluDense",
     "FusedLayerNorm",
+    "FusedLinearCrossEntropy",
     "FusedRMSNorm",
     "FusedScaleMaskSoftmax",
     "FusionReport",
@@ -58,8 +63,11 @@ __all__ = [
     "SoftmaxCrossEntropyLoss",
     "SpatialBottleneck",
     "TransducerJoint",
+    "apply_rotary_pos_emb",
     "fast_mask_softmax_dropout_func",
     "fuse_layers",
+    "fused_add_layer_norm",
+    "fused_add_rms_norm",
     "fused_apply_rotary_pos_emb",
     "fused_apply_rotary_pos_emb_2d",
     "fused_apply_rotary_pos_emb_cached",
@@ -70,8 +78,10 @@ __all__ = [
     "fused_layer_norm_affine",
     "fused_rms_norm",
     "fused_rms_norm_affine",
+    "geglu",
     "generic_scaled_masked_softmax",
     "index_mul_2d",
+    "linear_cross_entropy",
     "mixed_dtype_fused_layer_norm_affine",
     "mixed_dtype_fused_rms_norm_affine",
     "packed_attention",
@@ -79,6 +89,7 @@ __all__ = [
     "scaled_softmax",
     "scaled_upper_triang_masked_softmax",
     "softmax_cross_entropy",
+    "swiglu",
     "wgrad_gemm_accum_fp16",
     "wgrad_gemm_accum_fp32",
 ]

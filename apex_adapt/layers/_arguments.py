@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd import forward_ad
 
+from .. import _torch
 from ..amp import _casts
+
+PLAIN_TYPES = (Tensor, nn.Parameter)
 
 _HALVES = (torch.float16, torch.bfloat16)
 _FLOATS = (torch.float32, *_HALVES, torch.float64)
@@ -21,13 +25,45 @@ def check_floats(name: str, tensor: Tensor, beside: Tensor | None = None) -> Non
         raise TypeError(f"{name} must be a float32, float16, bfloat16 or float64 tensor: {given}")
     if tensor.is_nested:
         raise TypeError(f"{name} is a nested tensor; pad it, or pass its values()")
-    if beside is not None:
-        check_device(name, tensor, beside)
+    check_device(name, tensor, tensor if beside is None else beside)
 
 
 def check_device(name: str, tensor: Tensor, beside: Tensor) -> None:
+    """That `tensor` is on the device of `beside`, and has its memory there."""
     if tensor.device != beside.device:
         raise ValueError(f"{name} is on {tensor.device} and the input on {beside.device}; move one")
+    if torch.compiler.is_compiling() or type(tensor) not in PLAIN_TYPES or is_transformed(tensor):
+        return
+    check_memory(name, tensor)
+
+
+def check_memory(name: str, tensor: Tensor) -> None:
+    """FSDP and offloading leave tensors whose storage is too short. Most ops would crash on one."""
+    if tensor.layout is not torch.strided:
+        raise TypeError(f"{name} is {tensor.layout}; pass {name}.to_dense()")
+    span = tensor.numel()
+    if span and not tensor.is_contiguous():
+        span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
+    needed = (tensor.storage_offset() + span) * tensor.element_size()
+    if (
+        span
+        and (held := tensor.untyped_storage().nbytes()) < needed
+        and not tensor._is_zerotensor()
+    ):
+        raise RuntimeError(
+            f"{name} needs {needed} bytes, but its storage has {held}. It was freed or shrunk, as "
+            "FSDP and offloading do between uses; gather or restore it before this layer runs."
+        )
+
+
+def is_transformed(x: Tensor) -> bool:
+    """By torch.func, forward-mode autograd, `is_grads_batched` or torch.jit.trace."""
+    return (
+        _torch.are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or _torch.is_legacy_batched(x)
+        or _torch.is_jit_tracing()
+    )
 
 
 def check_rank(name: str, tensor: Tensor, *dimensions: str) -> None:

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+import math
+from typing import TYPE_CHECKING, Any, Sequence
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from ..dispatch import ACTIVATIONS
 from ._arguments import check_floats
-from ._op import Op, empty_like, leaves_to_torch
+from ._op import FLOATS, check, column_sums, declare, empty_like, leaves_to_torch, wide
+
+if TYPE_CHECKING:
+    from ..conformance._layer_ops import Trial
 
 
 def fused_bias_activation(input: Tensor, bias: Tensor, activation: str) -> Tensor:
@@ -29,22 +34,70 @@ def fused_bias_activation(input: Tensor, bias: Tensor, activation: str) -> Tenso
     return bias_act(input, bias, activation)
 
 
+@declare(
+    "bias_act(Tensor x, Tensor bias, str activation) -> Tensor y",
+    shapes=lambda x, *_: empty_like(x),
+    flops=2,
+)
+def bias_act(x: Tensor, bias: Tensor, activation: str) -> Tensor:
+    """activation(x + bias), for one of `ACTIVATIONS`, in x's dtype.
+
+    The sum may be rounded to that dtype too.
+    """
+    z = wide(x) + bias
+    y = F.gelu(z, approximate="tanh") if activation == "gelu" else getattr(z, activation)()
+    return y.to(x.dtype)
+
+
+@declare(
+    "bias_act_backward(Tensor dy, Tensor saved, Tensor bias, str activation) "
+    "-> (Tensor dx, Tensor dbias)",
+    shapes=lambda dy, saved, bias, _: (empty_like(saved), empty_like(bias)),
+    flops=3,
+)
+def bias_act_backward(
+    dy: Tensor, saved: Tensor, bias: Tensor, activation: str
+) -> tuple[Tensor, Tensor]:
+    """Returns dx and dbias. `saved` is x for `gelu`, and the result for the others."""
+    dy, value = wide(dy), wide(saved)
+    if activation == "relu":
+        dx = dy.masked_fill(value <= 0, 0)
+    elif activation == "sigmoid":
+        dx = dy * value * (1 - value)
+    else:
+        dx = torch.ops.aten.gelu_backward(dy, value + bias.to(dy.dtype), approximate="tanh")
+    return dx.to(saved.dtype), column_sums(dx).to(bias.dtype)
+
+
 def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     x, bias, ctx.activation = inputs
     ctx.save_for_backward(x if ctx.activation == "gelu" else output, bias)
 
 
-def _backward(ctx: Any, dy: Tensor | None) -> Any:
-    if dy is None:
-        return None, None, None
-    return *bias_act_backward(dy, *ctx.saved_tensors, ctx.activation), None
+def _backward(ctx: Any, dy: Tensor) -> Any:
+    return bias_act_backward(dy, *ctx.saved_tensors, ctx.activation)
 
 
-bias_act = Op(
-    "bias_act(Tensor x, Tensor bias, str activation) -> Tensor", lambda x, *_: empty_like(x)
-)
-bias_act_backward = Op(
-    "bias_act_backward(Tensor dy, Tensor saved, Tensor bias, str activation) -> (Tensor, Tensor)",
-    lambda dy, saved, bias, _: (empty_like(saved), empty_like(bias)),
-)
 bias_act.differentiate(_save, _backward)
+
+
+def _activated(x: Tensor, bias: Tensor, activation: str) -> Tensor:
+    z = x + bias
+    return F.gelu(z, approximate="tanh") if activation == "gelu" else getattr(z, activation)()
+
+
+@check(ACTIVATIONS, FLOATS)
+def _check_bias_act(trial: Trial, activation: str, dtype: torch.dtype) -> None:
+    for index, (rows, width) in enumerate(trial.SIZES):
+        trial.restart("offset" if index % 3 == 0 else "aligned")
+        x = trial.random(dtype, rows, width, std=3)
+        if width == 7:  # where exp overflows and underflows
+            x[:, 3], x[:, 5] = -300, 300
+        inputs = [x, trial.random(dtype, width).to(torch.float32 if index % 2 else dtype)]
+        layer, slack = bias_act, trial.rounding(dtype)
+        trial.compare(layer, _activated, inputs, [activation], slack / 2, gradient_slack=2 * slack)
+
+
+@check(["relu", "gelu"], [math.inf, math.nan], needs_inf=True)
+def _check_bias_act_passes_an_overflow_on(trial: Trial, activation: str, value: float) -> None:
+    trial.require_overflow_to_show(lambda x: bias_act(x, x[0], activation), value)

@@ -19,24 +19,28 @@ def fused_dense(
     input: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "none"
 ) -> Tensor:
     """activation(input @ weight.T + bias), with "none" or one of `fused_bias_activation`'s."""
-    check_floats("input", input)
-    check_floats("weight", weight, input)
-    if weight.dim() != 2 or weight.shape[1:] != input.shape[-1:]:
-        raise ValueError(
-            f"weight has shape {tuple(weight.shape)}; it must be [out, in], where in is the last "
-            f"dimension of the input, {tuple(input.shape)}"
-        )
-    if bias is not None:
-        check_floats("bias", bias, input)
-        if bias.shape != weight.shape[:1]:
-            rows = len(weight)
-            raise ValueError(f"bias has shape {tuple(bias.shape)}, but weight has {rows} rows")
+    check_dense(input, weight, bias, "input")
     dtype = autocast_dtype(input) or result_dtype(input, weight)
     input, weight = input.to(dtype), weight.to(dtype)
     if activation == "none":  # the matmul adds a bias for free
         return F.linear(input, weight, None if bias is None else bias.to(dtype))
     bias = weight.new_zeros(weight.shape[0]) if bias is None else bias
     return fused_bias_activation(F.linear(input, weight), bias, activation)
+
+
+def check_dense(input: Tensor, weight: Tensor, bias: Tensor | None, name: str) -> None:
+    check_floats(name, input)
+    check_floats("weight", weight, input)
+    if weight.dim() != 2 or weight.shape[1:] != input.shape[-1:]:
+        raise ValueError(
+            f"weight has shape {tuple(weight.shape)}; it must be [out, in], where in is the last "
+            f"dimension of {name}, {tuple(input.shape)}"
+        )
+    if bias is not None:
+        check_floats("bias", bias, input)
+        if bias.shape != weight.shape[:1]:
+            rows = len(weight)
+            raise ValueError(f"bias has shape {tuple(bias.shape)}, but weight has {rows} rows")
 
 
 class FusedDense(nn.Linear):

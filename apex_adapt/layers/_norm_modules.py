@@ -14,7 +14,9 @@ from ._norm import Shape, normalize
 class _Norm(nn.Module):
     _parameter_names: tuple[str, ...]
     weight: Tensor | None
-    memory_efficient = False  # a model that an older apex pickled has none of its own
+    # A model that an older version pickled has none of its own.
+    memory_efficient = False
+    offset = 0.0
 
     def __init__(
         self,
@@ -37,8 +39,9 @@ class _Norm(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        for name, value in zip(self._parameter_names, (1, 0)) if self.elementwise_affine else ():
-            nn.init.constant_(getattr(self, name), value)
+        if self.elementwise_affine:
+            for name, value in zip(self._parameter_names, (1 - self.offset, 0)):
+                nn.init.constant_(getattr(self, name), value)
 
     def extra_repr(self) -> str:
         affine = f"elementwise_affine={self.elementwise_affine}"
@@ -57,13 +60,39 @@ class FusedLayerNorm(_Norm):
 
 
 class FusedRMSNorm(_Norm):
-    """`nn.RMSNorm` in one kernel each way. See `fused_rms_norm_affine`."""
+    """`nn.RMSNorm` in one kernel each way. See `fused_rms_norm_affine`.
+
+    With an `offset`, it scales by offset + weight, and the weight starts at 1 - offset.
+    """
 
     _parameter_names = ("weight",)
 
+    def __init__(
+        self,
+        normalized_shape: Shape,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        memory_efficient: bool = False,
+        *,
+        offset: float = 0.0,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        if offset and not elementwise_affine:
+            raise ValueError(
+                f"offset is {offset}, but without elementwise_affine there is no weight"
+            )
+        self.offset = offset
+        options = (eps, elementwise_affine, memory_efficient)
+        super().__init__(normalized_shape, *options, device=device, dtype=dtype)
+
     def forward(self, input: Tensor) -> Tensor:
         shape, efficient = self.normalized_shape, self.memory_efficient
-        return normalize(input, self.weight, None, shape, self.eps, False, efficient)
+        weight, offset = self.weight, self.offset
+        return normalize(input, weight, None, shape, self.eps, False, efficient, offset=offset)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + (f", offset={self.offset}" if self.offset else "")
 
 
 class _Mixed(_Norm):

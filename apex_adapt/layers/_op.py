@@ -1,51 +1,98 @@
-"""The way from a layer to a backend's op, with autograd and `torch.library` attached.
+"""Declares a layer's ops, and leads from a layer to a backend. See docs/add-a-layer.md.
 
 A layer on an accelerator is bound by the host's time, and a trip through torch's dispatcher into
 Python costs more than the launch. So plain tensors go straight to the backend, and only what traces
-or intercepts ops is shown the registered one.
+or intercepts ops is shown the one that is registered with `torch.library`.
 """
 
 from __future__ import annotations
 
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
-from torch import Tensor, nn
-from torch._subclasses import FakeTensor
-from torch.autograd import forward_ad
+from torch import Tensor
 
+from .. import _torch
+from ..dispatch._layer_contract import Kernel, LayerOp, add_layer_op
 from ..dispatch._registry import REFERENCE, load_backend
 from ..dispatch._runtime import runtime
 from ..dispatch._walk import is_lazy
-from ._arguments import autocast_dtype
+from ._arguments import PLAIN_TYPES, autocast_dtype, check_memory, is_transformed
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+"""The dtypes that kernels take."""
 
 _LIBRARY = torch.library.Library("apex_adapt", "FRAGMENT")
-_PLAIN = (Tensor, nn.Parameter, type(None))
 
-Save = Callable[[Any, Sequence[Any], Any], None]
+
+def declare(
+    schema: str,
+    shapes: Kernel,
+    *,
+    flops: int | None = None,
+    matmul: Callable[..., tuple[int, int, int]] | None = None,
+    arrange: Callable[..., Sequence[Any]] | None = None,
+    composition: Kernel | None = None,
+) -> Callable[[Kernel], Op]:
+    """A decorator that turns an op's reference maths into the op.
+
+    The reference is plain torch that autograd can follow, which is how double backward works. All
+    the functions below take the op's arguments by position.
+
+    Args:
+        schema: As for `torch.library`, with the tensors first and a name for each result.
+        shapes: Returns uninitialized results, for tracers and for compiled kernels to fill.
+        flops: For the profiler, per element of the largest argument.
+        matmul: For the profiler, returns the (M, N, K) of an op that is a matrix product.
+        arrange: Returns the arguments as a backend takes them. By default it makes every tensor
+            contiguous.
+        composition: Serves the op from other ops, on any backend that has nothing better. That is
+            no fallback. Without `flops` or `matmul`, the profiler shows those other ops instead.
+    """
+
+    def decorate(reference: Kernel) -> Op:
+        name = _LIBRARY.define(schema)
+        parsed = getattr(torch.ops.apex_adapt, name).default._schema
+        declaration = LayerOp(
+            name,
+            arguments={arg.name: str(arg.real_type) for arg in parsed.arguments},
+            defaults={a.name: a.default_value for a in parsed.arguments if a.has_default_value()},
+            written=[a.name for a in parsed.arguments if a.alias_info and a.alias_info.is_write],
+            results=[result.name for result in parsed.returns],
+            shapes=shapes,
+            reference=reference,
+            composition=composition,
+            flops=flops,
+            matmul=matmul,
+        )
+        add_layer_op(declaration)
+        return Op(declaration, arrange)
+
+    return decorate
 
 
 class Op:
-    """A method of `LayerOps`, given by its schema, in which the tensors come first.
+    """A declared op. Call it with all the arguments of its schema, by position."""
 
-    `fake` returns empty results of the right shapes. `arrange` turns the arguments into the
-    method's, by default by making the tensors contiguous.
-    """
-
-    def __init__(
-        self, schema: str, fake: Callable[..., Any], arrange: Callable[..., Any] | None = None
-    ) -> None:
-        self._method = _LIBRARY.define(schema)
-        self._name = self._method.replace("_backward", "")
-        self._registered = getattr(torch.ops.apex_adapt, self._method).default
-        self._count = sum("Tensor" in str(arg.type) for arg in self._registered._schema.arguments)
+    def __init__(self, declaration: LayerOp, arrange: Callable[..., Sequence[Any]] | None) -> None:
+        self._declaration = declaration
+        self._registered = getattr(torch.ops.apex_adapt, declaration.name).default
+        self._tensors = [name for name, kind in declaration.arguments.items() if "Tensor" in kind]
+        self._count = len(self._tensors)
         self._arrange = arrange or self._all_contiguous
         self._apply: Callable[..., Any] | None = None
-        _LIBRARY.impl(self._method, self._run, "CompositeExplicitAutograd")
-        torch.library.register_fake(self._registered, fake, lib=_LIBRARY)
+        _LIBRARY.impl(declaration.name, self._completed(self._run), "CompositeExplicitAutograd")
+        shapes = self._completed(declaration.shapes)
+        torch.library.register_fake(self._registered, shapes, lib=_LIBRARY)
 
-    def differentiate(self, save: Save, backward: Callable[..., Any]) -> None:
-        """Takes the two halves of an `autograd.Function`. A gradient of zeros arrives as None."""
+    def differentiate(
+        self, save: Callable[[Any, Sequence[Any], Any], None], backward: Callable[..., Any]
+    ) -> None:
+        """Takes the two halves of an `autograd.Function`.
+
+        `save(ctx, inputs, output)` is its `setup_context`. `backward(ctx, *gradients)` gets None
+        for a gradient of zeros. It returns a tuple, and may leave out the Nones at the end.
+        """
 
         def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
             ctx.set_materialize_grads(False)
@@ -56,55 +103,86 @@ class Op:
             setup_context(ctx, inputs, output)
             return output
 
+        def padded_backward(ctx: Any, *gradients: Tensor | None) -> Any:
+            leading = backward(ctx, *gradients) if any(g is not None for g in gradients) else ()
+            return (*leading, *[None] * (len(ctx.needs_input_grad) - len(leading)))
+
         torch.library.register_autograd(
-            self._registered, backward, setup_context=setup_context, lib=_LIBRARY
+            self._registered, padded_backward, setup_context=setup_context, lib=_LIBRARY
         )
-        name = "Fused" + self._method.title().replace("_", "")
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        name = "Fused" + self._declaration.name.title().replace("_", "")
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(padded_backward)}
         function: Any = type(name, (torch.autograd.Function,), methods)
         # Function.apply only adds support for torch.func, which takes another way here.
-        self._apply = vars(torch._C._FunctionBase)["apply"].__get__(None, function)
+        self._apply = vars(_torch.FunctionBase)["apply"].__get__(None, function)
 
     def __call__(self, *args: Any) -> Any:
         if torch.compiler.is_compiling():
             return self._registered(*args)
         plain, wants_grad = True, False
         for tensor in args[: self._count]:
-            plain = plain and type(tensor) in _PLAIN
-            wants_grad = wants_grad or (tensor is not None and tensor.requires_grad)
+            if tensor is not None:
+                plain = plain and type(tensor) in PLAIN_TYPES
+                wants_grad = wants_grad or tensor.requires_grad
         wants_grad = wants_grad and torch.is_grad_enabled()
 
         if wants_grad and self._apply is None:
             return self._in_plain_torch("its gradient is being differentiated", args)
-        if _is_transformed(args[0]):
+        if is_transformed(args[0]):
             return self._in_plain_torch("a transform or a tracer needs torch's own ops", args)
-        if torch._C._len_torch_dispatch_stack() or args[0].is_meta:
+        if _torch.dispatch_mode_count() or args[0].is_meta:
             return self._registered(*args)
         if not plain:
-            if isinstance(args[0], FakeTensor):
+            if isinstance(args[0], _torch.FakeTensor):
                 return self._registered(*args)
             return self._in_plain_torch("a tensor subclass has no memory for a kernel", args)
         return self._apply(*args) if wants_grad and self._apply else self._run(*args)
 
+    def reference(self, *args: Any) -> Any:
+        """The op in plain torch."""
+        return self._declaration.reference(*args)
+
     def _run(self, *args: Any) -> Any:
-        return runtime().run_layer(self._name, self._method, self._arrange(*args))
+        for name, tensor in zip(self._tensors, args):
+            if tensor is not None:
+                check_memory(name, tensor)
+        return runtime().run_layer(self._declaration, self._arrange(*args))
 
     def _in_plain_torch(self, reason: str, args: Sequence[Any]) -> Any:
-        fall_back(self._name, args[0].device, reason)
-        return getattr(load_backend(REFERENCE), self._method)(*self._arrange(*args))
+        fall_back(self._declaration.family, args[0].device, reason)
+        return self.reference(*self._arrange(*args))
 
     def _all_contiguous(self, *args: Any) -> tuple[Any, ...]:
         return (*map(contiguous, args[: self._count]), *args[self._count :])
 
+    def _completed(self, function: Kernel) -> Kernel:
+        """torch's dispatcher leaves out the last arguments where they have their defaults."""
+        defaults = [self._declaration.defaults.get(name) for name in self._declaration.arguments]
+        return lambda *args: function(*args, *defaults[len(args) :])
 
-def _is_transformed(x: Tensor) -> bool:
-    """By torch.func, forward-mode autograd, `is_grads_batched` or torch.jit.trace."""
-    return (
-        torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or torch._C._functorch.is_legacy_batchedtensor(x)
-        or torch._C._is_tracing()
-    )
+
+class Check(NamedTuple):
+    name: str
+    function: Callable[..., None]
+    axes: Sequence[Sequence[Any]]
+    needs_inf: bool
+
+
+CHECKS: list[Check] = []
+
+
+def check(*axes: Sequence[Any], needs_inf: bool = False) -> Callable[[Kernel], Kernel]:
+    """A decorator that adds a function `_check_NAME(trial, *values)` to the conformance suite.
+
+    It runs once for each combination of one value from each axis. One that `needs_inf` is left out
+    on a chip that clamps an overflow.
+    """
+
+    def add(function: Kernel) -> Kernel:
+        CHECKS.append(Check(function.__name__.replace("_check_", ""), function, axes, needs_inf))
+        return function
+
+    return add
 
 
 def fall_back(op: str, device: torch.device, reason: str) -> None:
@@ -115,7 +193,7 @@ def fall_back(op: str, device: torch.device, reason: str) -> None:
 
 def leaves_to_torch(op: str, layer: str, x: Tensor) -> bool:
     """Whether torch's own ops would be faster, given that every other tensor has x's dtype."""
-    if torch.compiler.is_compiling() or type(x) not in _PLAIN or x.is_meta:
+    if torch.compiler.is_compiling() or type(x) not in PLAIN_TYPES or x.is_meta:
         return False
     recast = x.dtype is not torch.float32 and autocast_dtype(x) is not None
     return not recast and runtime().leaves_to_torch(op, layer, x)
@@ -129,16 +207,45 @@ def contiguous_rows(x: Tensor | None) -> Tensor | None:
     return _stored(x) if x is not None and x.stride(-1) == 1 else contiguous(x)
 
 
+def evenly_spaced_rows(x: Tensor | None) -> Tensor | None:
+    """x, copied only if a matrix with contiguous rows cannot stand for it."""
+    if x is None or x.is_contiguous() or x.stride(-1) != 1:
+        return contiguous(x)
+    return _stored(x).reshape(-1, x.shape[-1]).view(x.shape)
+
+
 def _stored(x: Tensor) -> Tensor:
     """With its values in memory, where the gradient of `sgn`, for one, has none."""
     return x.clone() if is_lazy(x) else x
 
 
 def empty_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    return x.new_empty(x.shape, dtype=dtype)
+    return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
 
 
 def empty_statistic(x: Tensor) -> Tensor:
     """One number per row of x."""
     dtype = torch.promote_types(x.dtype, torch.float32)
     return x.new_empty(x.numel() // x.shape[-1], dtype=dtype)
+
+
+def wide(x: Tensor) -> Tensor:
+    """x in the dtype that maths runs in."""
+    return x if x.dtype is torch.float64 else x.float()
+
+
+def column_sums(x: Tensor) -> Tensor:
+    return x.reshape(-1, x.shape[-1]).sum(0)
+
+
+def checked_indices(indices: Tensor, count: int, name: str, counted: str) -> Tensor:
+    """For indexing by: raises IndexError on the host, and elsewhere has the indexing assert.
+
+    Some indexing counts a negative index from the end, so those are moved past the end.
+    """
+    if indices.is_cpu and not _torch.are_functorch_transforms_active():
+        outside = indices[(indices < 0) | (indices >= count)]
+        if len(outside):
+            raise IndexError(f"{name} {outside[0]} is out of range for {count} {counted}")
+        return indices
+    return indices.masked_fill(indices < 0, count)

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import enum
-from typing import Any, Callable, Sequence
+import math
+from typing import TYPE_CHECKING, Any, Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from ._arguments import check_device, check_floats, check_rank, dtype_or_type, narrowed_dtype
-from ._op import Op, contiguous, contiguous_rows, empty_like
+from ._op import FLOATS, check, contiguous, contiguous_rows, declare, empty_like, wide
+
+if TYPE_CHECKING:
+    from ..conformance._layer_ops import Trial
 
 _MASK_DTYPES = (torch.bool, torch.uint8)
 
@@ -170,23 +174,109 @@ def _future(x: Tensor, mask: Tensor | None = None) -> Tensor:
     return future if mask is None else future | mask
 
 
+@declare(
+    "softmax(Tensor x, Tensor? mask, float scale, bool causal) -> Tensor y",
+    shapes=lambda x, *_: empty_like(x),
+    flops=5,
+    arrange=lambda x, mask, *options: (contiguous(x), contiguous_rows(mask), *options),
+)
+def softmax(x: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
+    """softmax(scale * x) over the keys that are not hidden, for [batch, heads, queries, keys].
+
+    True in `mask` hides a key. The mask has x's shape, through any strides in the first three
+    dimensions. `causal` also hides key j from query i < j. A hidden key gives exactly 0
+    whatever its score, and so does all of a row that has no visible score above -inf.
+    """
+    scores = wide(x) * scale
+    hidden = scores == -math.inf
+    if mask is not None:
+        hidden = hidden | mask
+    if causal:
+        hidden = hidden | torch.ones(x.shape[2:], dtype=torch.bool, device=x.device).triu(1)
+    # Not -inf, which a chip that saturates would report as an overflow.
+    scores = scores.masked_fill(hidden, torch.finfo(scores.dtype).min)
+    return scores.softmax(-1).masked_fill(hidden, 0).to(x.dtype)
+
+
+@declare(
+    "softmax_backward(Tensor dy, Tensor y, float scale, bool causal) -> Tensor dx",
+    shapes=lambda dy, y, *_: empty_like(y),
+    flops=4,
+)
+def softmax_backward(dy: Tensor, y: Tensor, scale: float, causal: bool) -> Tensor:
+    """dx = scale * y * (dy - sum(dy * y)). With `causal`, hidden keys need not be read."""
+    p, dp = wide(y), wide(dy)
+    return (scale * p * (dp - (dp * p).sum(-1, keepdim=True))).to(y.dtype)
+
+
 def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     ctx.save_for_backward(output)
     ctx.options = inputs[2:]
 
 
-def _backward(ctx: Any, dy: Tensor | None) -> Any:
-    dx = None if dy is None else softmax_backward(dy, *ctx.saved_tensors, *ctx.options)
-    return dx, None, None, None
+def _backward(ctx: Any, dy: Tensor) -> Any:
+    return (softmax_backward(dy, *ctx.saved_tensors, *ctx.options),)
 
 
-softmax = Op(
-    "softmax(Tensor x, Tensor? mask, float scale, bool causal) -> Tensor",
-    lambda x, *_: empty_like(x),
-    lambda x, mask, *options: (contiguous(x), contiguous_rows(mask), *options),
-)
-softmax_backward = Op(
-    "softmax_backward(Tensor dy, Tensor y, float scale, bool causal) -> Tensor",
-    lambda dy, y, *_: empty_like(y),
-)
 softmax.differentiate(_save, _backward)
+
+
+def _compare_softmax(trial: Trial, x: Tensor, mask: Tensor | None, causal: bool) -> None:
+    hidden = torch.zeros(x.shape, dtype=torch.bool) if mask is None else mask.expand(x.shape)
+    if causal:
+        hidden = hidden | torch.ones(x.shape[2:], dtype=torch.bool).triu(1)
+
+    def oracle(x: Tensor, mask: Any, scale: float) -> Tensor:
+        scores = (x * scale).masked_fill(hidden, -math.inf)
+        blind = scores.isneginf().all(-1, keepdim=True)
+        return scores.masked_fill(blind, 0).softmax(-1) * ~blind
+
+    layer = scaled_upper_triang_masked_softmax if causal else scaled_masked_softmax
+    y = trial.compare(layer, oracle, [x], [mask, 0.7], gradient_slack=trial.rounding(x.dtype))
+    trial.require(not y.detach().cpu()[hidden].any(), "a hidden key did not give exactly 0")
+
+
+@check(["plain", "masked", "causal", "both"], FLOATS)
+def _check_softmax(trial: Trial, masking: str, dtype: torch.dtype) -> None:
+    causal, masked = masking in ("causal", "both"), masking in ("masked", "both")
+    shapes = [(1, 1, rows, keys) for rows, keys in trial.SIZES] + [(2, 3, 5, 0), (2, 3, 32, 64)]
+    if causal:
+        shapes = [(0, 2, 4, 4), (2, 1, 1, 1), (2, 3, 7, 7), (1, 2, 32, 32), (1, 1, 67, 67)]
+    for shape in shapes:
+        trial.restart()
+        x, mask = trial.random(dtype, *shape, std=3), None
+        if masked:
+            mask = trial.random(torch.float32, shape[0], 1, *shape[2:]) > 0.5
+            mask[:, :, :1] = True  # a fully hidden row
+        _compare_softmax(trial, x, mask, causal)
+
+
+@check()
+def _check_softmax_of_a_long_causal_sequence(trial: Trial) -> None:
+    _compare_softmax(trial, trial.random(torch.float16, 1, 1, 264, 264), None, True)
+
+
+@check(["aligned", "offset"])
+def _check_softmax_broadcasts_its_mask(trial: Trial, placement: str) -> None:
+    for shape in ((2, 3, 5, 16), (1, 3, 1, 16), (2, 1, 1, 16), (1, 1, 5, 16), (2, 1, 5, 1)):
+        trial.restart(placement)
+        mask = trial.random(torch.float32, *shape) > 0.3
+        _compare_softmax(trial, trial.random(torch.float16, 2, 3, 5, 16), mask, False)
+
+
+@check(needs_inf=True)
+def _check_softmax_of_extreme_scores(trial: Trial) -> None:
+    """Far from zero, -inf in part or all of a row, and NaN or inf where they are hidden."""
+    for keys in (40, 5003):
+        trial.restart()
+        x, mask = trial.random(torch.float32, 1, 1, 5, keys), torch.zeros(1, 1, 5, keys).bool()
+        x[0, 0, 0] += 200
+        x[0, 0, 1] -= 200
+        x[0, 0, 2, : keys - 3] = x[0, 0, 3] = -math.inf
+        x[0, 0, 4, 1], x[0, 0, 4, 2], mask[0, 0, 4, 1:3] = math.nan, math.inf, True
+        _compare_softmax(trial, x, mask, False)
+
+
+@check([math.inf, math.nan], needs_inf=True)
+def _check_softmax_passes_an_overflow_on(trial: Trial, value: float) -> None:
+    trial.require_overflow_to_show(lambda x: scaled_softmax(x[None, None], 1.0), value)

@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor
 
 from ._arguments import check_floats
-from ._op import Op
+from ._op import FLOATS, check, declare
+
+if TYPE_CHECKING:
+    from ..conformance._layer_ops import Trial
+
+_BLOCK = 2**22  # the elements of a rounded product that are held at a time
 
 
 def wgrad_gemm_accum_fp32(input: Tensor, d_output: Tensor, d_weight: Tensor) -> None:
@@ -38,9 +45,43 @@ def _accumulate(x: Tensor, dy: Tensor, out: Tensor, dtype: torch.dtype) -> None:
             f"many rows in the first as in the second; they are {shapes}"
         )
     with torch.no_grad():
-        weight_grad(x.reshape(rows, x.shape[-1]), dy.reshape(rows, dy.shape[-1]), out)
+        weight_grad(x.reshape(rows, x.shape[-1]), dy.reshape(rows, dy.shape[-1]), out, False)
 
 
-weight_grad = Op(
-    "weight_grad(Tensor x, Tensor dy, Tensor(a!) out) -> ()", lambda *_: None, lambda *args: args
-)
+def _add_product(x: Tensor, dy: Tensor, out: Tensor, may_round: bool) -> None:
+    """out += dy.T @ x, for matrices with any strides.
+
+    x and dy share a dtype, and `out` has that dtype or fp32. Only `out` rounds the product, unless
+    a matmul that cannot widen its result `may_round` it to x's dtype first.
+    """
+    if may_round and out.dtype is not x.dtype:
+        rows = max(_BLOCK // max(x.shape[1], 1), 1024)
+        for block, columns in zip(out.split(rows), dy.split(rows, 1)):
+            block += columns.T @ x
+    else:
+        out.addmm_(dy.T.to(out.dtype), x.to(out.dtype))
+
+
+# Nothing of ours beats the vendor's matmul, so the reference is the op on every backend.
+weight_grad = declare(
+    "weight_grad(Tensor x, Tensor dy, Tensor(a!) out, bool may_round=False) -> ()",
+    shapes=lambda *_: None,
+    matmul=lambda x, dy, *_: (dy.shape[1], x.shape[1], x.shape[0]),
+    arrange=lambda *args: args,
+    composition=_add_product,
+)(_add_product)
+
+
+@check(FLOATS, ["fp32", "own"])
+def _check_weight_grad(trial: Trial, dtype: torch.dtype, accumulator: str) -> None:
+    """In fp32, the tolerance leaves no room to round the product to 16 bits."""
+    wide = accumulator == "fp32"
+    for rows in (0, 35):
+        trial.restart()
+        x, dy = trial.random(dtype, 2, rows, 24), trial.random(dtype, 2, rows, 17)
+        start = trial.random(torch.float32 if wide else dtype, 17, 24)
+        out = trial.place(start)
+        accumulate = wgrad_gemm_accum_fp32 if wide else wgrad_gemm_accum_fp16
+        accumulate(trial.place(x), trial.place(dy), out)
+        expected = start.double() + torch.einsum("bri,bro->oi", x.double(), dy.double())
+        trial.require_close("the sum", out, expected, 0 if wide else trial.rounding(dtype))

@@ -8,6 +8,7 @@ from typing import Any, Callable, ContextManager, Sequence
 from torch import Tensor
 
 from ..dispatch._intercept import intercepted
+from ..dispatch._layer_contract import Kernel, LayerOp
 from ..dispatch._table import Table
 from ..dispatch.rules import PER_ROW_ROLES, Rule
 from . import _marks
@@ -18,12 +19,9 @@ _RULE_METHODS = ("measure", "update", "measure_and_update")
 _FLOPS_PER_ELEMENT = {
     **{"scale": 1, "grad_stats": 3, "tensor_norms": 2, "adopt_weights": 0, "count_steps": 1},
     **{"clip_factor": 2, "update_scale": 1},
-    **{"norm": 8, "softmax": 5, "rotary": 3, "cross_entropy": 4, "bias_act": 2},
-    **{"norm_backward": 12, "softmax_backward": 4, "cross_entropy_backward": 4},
-    "bias_act_backward": 3,
 }
 _FLOPS_PER_SLOT = 5  # and as many again for the parameter
-METHODS = (*_RULE_METHODS, "weight_grad", *_FLOPS_PER_ELEMENT)
+METHODS = (*_RULE_METHODS, "run_layer", *_FLOPS_PER_ELEMENT)
 
 
 def marked() -> ContextManager[None]:
@@ -31,6 +29,8 @@ def marked() -> ContextManager[None]:
 
 
 def _call(method: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if method == "run_layer":
+        return _call_layer(function, *args)
     name = method
     if method in _RULE_METHODS:
         name = f"{args[0].name}_measure" if method == "measure" else args[0].name
@@ -42,14 +42,25 @@ def _call(method: str, function: Callable[..., Any], /, *args: Any, **kwargs: An
     return result
 
 
+def _call_layer(run: Callable[..., Any], op: LayerOp, kernel: Kernel, args: Sequence[Any]) -> Any:
+    if kernel is op.composition and op.flops is None and op.matmul is None:
+        return run(op, kernel, args)  # the ops that it is made of show by themselves
+    mark = _marks.Fused(f"apex_adapt::{op.name}")
+    with _marks.marked(mark):
+        result = run(op, kernel, args)
+    written = [x for name, x in zip(op.arguments, args) if name in op.written]
+    results = result if isinstance(result, tuple) else [result]
+    mark.cost = _of_tensors(args, [*written, *results], op.flops or 0)
+    if op.matmul is not None:
+        m, n, k = op.matmul(*args)
+        product = {"flops": 2 * m * n * k, "dtype": dtype_name(args[0].dtype)}
+        mark.cost = mark.cost._replace(kind="matmul", sizes=matmul_sizes(1, m, n, k), **product)
+    return result
+
+
 def _cost(method: str, args: Sequence[Any], result: Any) -> Cost:
     if method in _RULE_METHODS:
         return _of_rule(method, *args[:2])
-    if method == "weight_grad":
-        x, dy, out = args
-        sizes = matmul_sizes(1, dy.shape[1], x.shape[1], x.shape[0])
-        product = {"flops": 2 * len(x) * out.numel(), "dtype": dtype_name(x.dtype)}
-        return _of_tensors(args, [out], 0)._replace(kind="matmul", sizes=sizes, **product)
     flops = _FLOPS_PER_ELEMENT[method]
     if isinstance(args[0], Tensor):
         return _of_tensors(args, result if isinstance(result, tuple) else [result], flops)

@@ -2,41 +2,36 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from apex_adapt.dispatch import LayerOp
+from apex_adapt.dispatch._layer_contract import Kernel
+
 from .._native_layers import NativeLayers
 
 
 class CpuLayers(NativeLayers):
-    _kernels: Any
     instruction_set: str
 
     def torch_is_faster_below(self, layer: str, dtype: torch.dtype) -> int:
         """Not in 16 bits, where torch would sum the parameters' gradients in 16 bits too."""
         return 2**18 if layer == "layer_norm" and dtype is torch.float32 else 0
 
-    def rotary(
-        self,
-        x: Tensor,
-        cos: Tensor,
-        sin: Tensor | None,
-        offsets: Tensor | None,
-        parts: int,
-        batch_first: bool,
-        backward: bool,
-    ) -> Tensor:
-        if sin is None:  # every head and sample shares them, and no position is beyond its token
-            cos, sin = cos[: len(x)].cos(), cos[: len(x)].sin()
-        return super().rotary(x, cos, sin, offsets, parts, batch_first, backward)
+    def layer_kernel(self, op: LayerOp) -> Kernel | None:
+        kernel = super().layer_kernel(op)
+        return partial(_rotate_by_tables, kernel) if kernel and op.name == "rotary" else kernel
 
-    def _launch(self, op: str, device: torch.device, *args: Any) -> None:
-        processor = self._kernels.Processor(self.instruction_set, torch.get_num_threads())
-        getattr(self._kernels, op)(processor, *args)
+    def _launch_layer(self, op: str, device: torch.device, *call: Any) -> None:
+        if device.type != "cpu":
+            raise ValueError(f"the CPU backend cannot run {op} on tensors on {device}")
+        getattr(self._kernels, op)(self.instruction_set, torch.get_num_threads(), *call)
 
-    def _count_bands(self, device: torch.device, rows: int, width: int) -> int:
-        """Each is a thread's task, and costs as much to add up as a row or two."""
-        bands = min(rows * width // 65536, rows // 16, 128)
-        return bands + bands % 2 if bands > 1 else 1  # an odd number would idle a thread
+
+def _rotate_by_tables(rotary: Kernel, x: Tensor, cos: Tensor, sin: Any, *rest: Any) -> Tensor:
+    if sin is None:  # every head and sample shares them, and no position is beyond its token
+        cos, sin = cos[: len(x)].cos(), cos[: len(x)].sin()
+    return rotary(x, cos, sin, *rest)

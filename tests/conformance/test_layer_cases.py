@@ -1,10 +1,9 @@
-import inspect
-
 import pytest
 import torch
 
 import apex_adapt
 from apex_adapt import conformance
+from apex_adapt.dispatch._layer_contract import implementation, layer_ops
 from apex_adapt.dispatch._registry import load_backend
 
 CASES = conformance.cases()
@@ -22,7 +21,13 @@ CPU = load_backend("cpu")
         ("softmax", "mask", lambda mask: mask if mask is None else mask[:1].expand_as(mask)),
         ("softmax", "causal", lambda causal: False),
         ("softmax_backward", "scale", lambda scale: 1.0),
-        ("rotary", "offsets", lambda offsets: offsets if offsets is None else offsets[3:]),
+        (
+            "rotary",
+            "offsets",
+            lambda offsets: (
+                offsets if offsets is None else torch.cat([offsets[:1], offsets[3:], offsets[-1:]])
+            ),
+        ),
         ("rotary", "parts", lambda parts: 1),
         ("rotary", "batch_first", lambda batch_first: False),
         ("rotary", "backward", lambda backward: False),
@@ -31,16 +36,28 @@ CPU = load_backend("cpu")
         ("cross_entropy_backward", "padding_idx", lambda padding_idx: -100),
         ("bias_act_backward", "bias", torch.zeros_like),
         ("weight_grad", "out", torch.clone),
+        ("add_norm", "residual", torch.zeros_like),
+        ("add_norm_backward", "dsum", lambda dsum: None),
+        ("rotary_qk", "cos", lambda cos: cos[:1].expand_as(cos).contiguous()),
+        ("rotary_qk", "tokens_first", lambda tokens_first: True),
+        ("gated", "activation", lambda name: name.replace("exact_", "")),
+        ("gated_backward", "activation", lambda name: name.replace("exact_", "")),
+        ("logit_loss", "softcap", lambda softcap: 0.0),
+        ("logit_loss", "z_loss", lambda z_loss: 0.0),
+        ("logit_loss", "scale", lambda scale: 1.0),
+        ("head_loss", "smoothing", lambda smoothing: 0.0),
+        ("head_loss_backward", "dloss", torch.ones_like),
     ],
 )
 def test_the_suite_catches_an_argument_that_is_misread(method, argument, spoil, monkeypatch):
-    honest = getattr(CPU, method)
+    op = layer_ops()[method]
+    honest = implementation(CPU, op)
 
     def careless(*args):
-        named = inspect.signature(honest).bind(*args).arguments
-        return honest(**{**named, argument: spoil(named[argument])})
+        named = dict(zip(op.arguments, args))
+        return honest(*{**named, argument: spoil(named[argument])}.values())
 
-    monkeypatch.setattr(CPU, method, careless)
+    monkeypatch.setitem(type(CPU)._layer_kernels, method, careless)
     apex_adapt.use_profile("cpu")
     with pytest.raises(AssertionError):
         [case.run() for case in CASES if case.name.startswith(method.replace("_backward", ""))]

@@ -52,6 +52,37 @@ def _dense(dtype, activation):
     return lambda x, w, b: layers.fused_dense(x, w, b, activation), inputs
 
 
+def _joined(results):
+    return torch.cat([result.flatten() for result in results])
+
+
+def _add_norm(dtype, centered):
+    inputs = [_randn(2, 3, 5, dtype=dtype), _randn(2, 3, 5, dtype=dtype), _randn(5, dtype=dtype)]
+    if centered:
+        inputs.append(_randn(5, dtype=dtype))
+        return lambda *x: _joined(layers.fused_add_layer_norm(*x, 1e-3)), inputs
+    return lambda *x: _joined(layers.fused_add_rms_norm(*x, 1e-3, offset=1.0)), inputs
+
+
+def _rotary_qk(dtype):
+    tables = torch.randn(2, 2, 3, 4)
+    inputs = [_randn(2, 2, 3, 6, dtype=dtype), _randn(2, 1, 3, 6, dtype=dtype)]
+    return lambda q, k: _joined(layers.apply_rotary_pos_emb(q, k, *tables.to(q.device))), inputs
+
+
+def _head_loss(dtype, reduction):
+    labels = torch.tensor([[4, 1, 0], [1, 3, 2]])
+    inputs = [_randn(2, 3, 4, dtype=dtype), _randn(5, 4, dtype=dtype), _randn(5, dtype=dtype)]
+    options = dict(ignore_index=1, label_smoothing=0.1, softcap=4.0, z_loss=0.01, logit_scale=0.5)
+
+    def loss(x, w, b):
+        return layers.linear_cross_entropy(
+            x, w, labels.to(x.device), b, reduction=reduction, chunk_size=3, **options
+        )
+
+    return loss, inputs
+
+
 SAMPLES = {
     "layer_norm": _layer_norm,
     "efficient_layer_norm": lambda dtype: _layer_norm(dtype, True),
@@ -65,6 +96,13 @@ SAMPLES = {
     "relu": lambda dtype: _dense(dtype, "relu"),
     "sigmoid": lambda dtype: _dense(dtype, "sigmoid"),
     "gelu": lambda dtype: _dense(dtype, "gelu"),
+    "add_rms_norm": lambda dtype: _add_norm(dtype, False),
+    "add_layer_norm": lambda dtype: _add_norm(dtype, True),
+    "rotary_qk": _rotary_qk,
+    "swiglu": lambda dtype: (layers.swiglu, [_randn(2, 3, 4, dtype=dtype) for _ in range(2)]),
+    "geglu_of_halves": lambda dtype: (layers.geglu, [_randn(2, 3, 6, dtype=dtype)]),
+    "mean_head_loss": lambda dtype: _head_loss(dtype, "mean"),
+    "unreduced_head_loss": lambda dtype: _head_loss(dtype, "none"),
 }
 each_sample = pytest.mark.parametrize("sample", SAMPLES.values(), ids=SAMPLES)
 

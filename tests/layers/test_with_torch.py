@@ -50,6 +50,8 @@ def test_every_layer_compiles_into_one_graph_of_registered_ops(profile_keys):
     assert {name.split(".")[1] for name in seen if name.startswith("apex_adapt.")} == {
         *("norm", "softmax", "cross_entropy", "bias_act", "rotary"),
         *("norm_backward", "softmax_backward", "cross_entropy_backward", "bias_act_backward"),
+        *("add_norm", "gated", "rotary_qk", "head_loss"),
+        *("add_norm_backward", "gated_backward", "head_loss_backward"),
     }
 
 

@@ -8,7 +8,7 @@ from torch.utils import flop_counter
 
 from apex_adapt import layers, optimizers, profiler
 from apex_adapt.dispatch import OPS
-from apex_adapt.dispatch._layer_contract import LayerOps
+from apex_adapt.dispatch._layer_contract import layer_ops
 from apex_adapt.dispatch.rules import RULES
 from apex_adapt.profiler import _fused
 from tests.profiler.models import Run, distilgpt2, language_loss, resnet
@@ -152,5 +152,5 @@ def test_our_layers_show_with_their_backward(device):
 
 
 def test_every_op_of_the_contract_is_shown():
-    layer_methods = {name for name in vars(LayerOps) if not name.startswith("_")}
-    assert (set(OPS) - set(RULES)) | layer_methods <= set(_fused.METHODS)
+    assert all(op.flops or op.matmul or op.composition for op in layer_ops().values())
+    assert set(OPS) - set(RULES) <= set(_fused.METHODS)

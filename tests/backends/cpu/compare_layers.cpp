@@ -1,101 +1,95 @@
-// Runs the layer kernels named by CANDIDATE beside the scalar ones, which the conformance suite
-// checks against float64. Every array is an allocation of its exact size, for a sanitizer to guard.
+// Replays recorded calls of the layer ops on the kernels named by CANDIDATE, beside the scalar
+// ones, which the conformance suite checks against float64. recorded_layer_calls.py writes the
+// input. Every tensor is an allocation of its exact size, for a sanitizer to guard.
 #include <cstdio>
 #include <deque>
-#include <random>
+#include <iostream>
+#include <string>
 #include <vector>
 
-#include "csrc_cpu/lanes.h"
-#include "csrc_cpu/layer_kernels.h"
+#define ISA CANDIDATE
+#include "csrc_cpu/layer.h"
 
 using namespace apex_adapt;
 using namespace apex_adapt::cpu;
-using namespace apex_adapt::cpu::layers;
 
 namespace {
 
-constexpr int64_t kRows = 6;
+struct Recorded {
+  Argument argument{};
+  std::string name, text;
+  std::vector<char> bytes;
+};
 
-// Runs each op once on seeded values, and keeps every array.
-class Run {
+Recorded read_argument() {
+  Recorded x;
+  int element;
+  size_t length;
+  std::cin >> x.name >> x.argument.number >> x.argument.integer >> x.text >> element;
+  std::cin >> x.argument.rank;
+  for (int i = 0; i < x.argument.rank; ++i)
+    std::cin >> x.argument.sizes[i] >> x.argument.strides[i];
+  (std::cin >> length).ignore();
+  x.argument.element = static_cast<Element>(element);
+  x.bytes.resize(length);
+  std::cin.read(x.bytes.data(), length);
+  return x;
+}
+
+class Replay : public Call {
  public:
-  Run(const Kernels& kernels, Dtype dtype, int64_t n) : kernels_(kernels), dtype_(dtype), n_(n) {
-    const Array x = array(kRows * n), dy = array(kRows * n), w = array(n), b = array(n);
-    float *mean = floats(kRows), *rstd = floats(kRows), *loss = floats(kRows), *lse = floats(kRows);
-    const Partials partials{1, floats(2 * n)};
-    const int64_t labels[kRows] = {n - 1, 0, -1, n / 2, 0, -1};
-    std::vector<uint8_t> mask(3 * n);
-    for (uint8_t& hidden : mask) hidden = random_() % 3 == 0;
-
-    run(NormForward{kRows, n, 0.1f, x, w, b, result(), mean, rstd});
-    for (const bool from_output : {false, true}) {
-      run(NormBackward{kRows, n, 0.1f, true, from_output, dy, x, w, b, mean, rstd, result(), w, b,
-                       partials});
-    }
-    run(ColumnSums{n, {2, partials.data}, array(n)}, n);
-    for (const bool causal : {false, true}) {
-      run(SoftmaxForward{kRows, n, 2, 3, 0.7f, causal, x, mask.data(), {0, 0, n}, result()});
-      run(SoftmaxBackward{kRows, n, 3, 0.7f, causal, dy, x, result()});
-    }
-    const int64_t rotated = n / 2 * 2;
-    const Strides strides{2 * n, n, n};
-    run(Rotary{3, 2, 1, n, 3, rotated, 1, false, x, strides, result(), strides, array(3 * rotated),
-               array(3 * rotated), nullptr, 0});
-    run(CrossEntropyForward{kRows, n, 0.2f, -1, x, labels, loss, lse});
-    run(CrossEntropyBackward{kRows, n, 0.2f, -1, x, labels, rstd, lse, result()});
-    for (const Activation activation : {Activation::relu, Activation::sigmoid, Activation::gelu}) {
-      run(BiasActForward{kRows, n, activation, x, b, result()});
-      run(BiasActBackward{kRows, n, activation, dy, x, b, result(), b, {1, floats(n)}});
-    }
-  }
-
-  bool agrees_with(const Run& other) const {
-    for (size_t i = 0; i < arrays_.size(); ++i) {
-      const auto& [array, length] = arrays_[i];
-      const float tolerance = array.dtype == Dtype::float32 ? 1e-4f : 1e-2f;
-      for (Lanes at{0, 1}; at.start < length; ++at.start) {
-        const float a = at.load(array)[0], b = at.load(other.arrays_[i].first)[0];
-        if (!(fabsf(a - b) <= tolerance * fabsf(a) + 2e-5f)) return false;
-      }
-    }
-    return true;
-  }
+  Replay(const std::vector<Argument>& all) : Call(all.data(), all.size(), {1, 0, 0}) {}
+  float* scratch(int64_t count) const override { return memory_.emplace_back(count).data(); }
 
  private:
-  Array array(int64_t length, Dtype dtype) {
-    const Array array{memory_.emplace_back(length * size_of(dtype)).data(), dtype};
-    for (Lanes at{0, 1}; at.start < length; ++at.start) {
-      at.store(array, Floats{} + (static_cast<float>(random_() % 4096) / 1024 - 2));
-    }
-    return arrays_.emplace_back(array, length).first;
-  }
-
-  Array array(int64_t length) { return array(length, dtype_); }
-  Array result() { return array(kRows * n_); }
-  float* floats(int64_t length) { return static_cast<float*>(array(length, Dtype::float32).data); }
-
-  template <class Op>
-  void run(const Op& op, int64_t rows = kRows) {
-    std::vector<float> scratch(n_ + kScratchPadding);
-    std::get<void (*)(Op, Task)>(kernels_)(op, {0, rows, 0, scratch.data()});
-  }
-
-  const Kernels& kernels_;
-  Dtype dtype_;
-  int64_t n_;
-  std::mt19937 random_;
-  std::deque<std::vector<char>> memory_;
-  std::vector<std::pair<Array, int64_t>> arrays_;
+  mutable std::deque<std::vector<float>> memory_;
 };
+
+std::vector<Recorded> replayed(const std::string& op, const char* isa, std::vector<Recorded> all) {
+  std::vector<Argument> arguments;
+  for (Recorded& x : all) {
+    x.argument.name = x.name.c_str(), x.argument.text = x.text.c_str();
+    x.argument.data = x.bytes.data();
+    arguments.push_back(x.argument);
+  }
+  find_layer_kernel(op.c_str(), isa).run(Replay(arguments));
+  return all;
+}
+
+bool agree(const Recorded& first, const Recorded& second) {
+  if (first.bytes == second.bytes) return true;
+  if (first.argument.element > Element::bfloat16) return false;
+  const Dtype dtype = static_cast<Dtype>(first.argument.element);
+  const int64_t length = first.bytes.size() / size_of(dtype);
+  const auto value = [&](const Recorded& x, int64_t i) {
+    return Lanes{i, 1}.load(Array{x.argument.data, dtype})[0];
+  };
+  float largest = 0;
+  for (int64_t i = 0; i < length; ++i) {
+    if (isfinite(value(first, i))) largest = fmaxf(largest, fabsf(value(first, i)));
+  }
+  const float tolerance = dtype == Dtype::float32 ? 1e-4f : 1e-2f;
+  for (int64_t i = 0; i < length; ++i) {
+    const float a = value(first, i), b = value(second, i);
+    if (a == b || (isnan(a) && isnan(b))) continue;
+    if (!(fabsf(a - b) <= tolerance * fabsf(a) + 2e-5f * largest + 1e-7f)) return false;
+  }
+  return true;
+}
 
 }  // namespace
 
 int main() {
   int cases = 0, failures = 0;
-  for (const Dtype dtype : {Dtype::float32, Dtype::float16, Dtype::bfloat16}) {
-    for (const int64_t width : {2, 3, 4, 15, 16, 17, 70, 2051}) {
-      ++cases;
-      failures += !Run(CANDIDATE, dtype, width).agrees_with(Run(scalar, dtype, width));
+  std::string op;
+  for (size_t count; std::cin >> op >> count; ++cases) {
+    std::vector<Recorded> given;
+    while (given.size() < count) given.push_back(read_argument());
+    const auto ours = replayed(op, kLayerTarget, given), scalar = replayed(op, "scalar", given);
+    for (size_t i = 0; i < count; ++i) {
+      if (agree(scalar[i], ours[i])) continue;
+      std::fprintf(stderr, "case %d: %s of %s differs\n", cases, given[i].name.c_str(), op.c_str());
+      ++failures;
     }
   }
   std::printf("%d cases, %d differ\n", cases, failures);

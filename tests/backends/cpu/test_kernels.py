@@ -12,6 +12,7 @@ from apex_adapt.dispatch._registry import load_backend
 from apex_adapt.optimizers import FusedAdam, FusedAdamP, FusedLAMB, FusedNovoGrad
 from build_support import cpu
 from build_support.ninja_build import Recipe, Unit, build
+from tests.backends.cpu.recorded_layer_calls import recorded_layer_calls
 from tests.training import assert_identical
 
 CPU = load_backend("cpu")
@@ -43,24 +44,24 @@ def test_results_do_not_depend_on_the_thread_count(kind):
     assert_identical(results[1:], results[:1] * 2)
 
 
-each_family = pytest.mark.parametrize(
-    "family",
-    [(cpu.kernel_unit, "compare_with_scalar", 792), (cpu.layer_unit, "compare_layers", 24)],
-    ids=["updates", "layers"],
-)
+each_family = pytest.mark.parametrize("family", ["updates", "layers"])
 
 
 def compare_with_scalar(family, folder, cxx, isa, flags, link_flags=(), launcher=()):
-    unit, driver, cases = family
+    candidate = [*cxx, *flags]
+    if family == "updates":
+        driver, cases, calls = "compare_with_scalar", 792, []
+        units = [cpu.kernel_unit(cxx, "scalar"), cpu.kernel_unit(candidate, isa)]
+    else:
+        driver, calls = "compare_layers", recorded_layer_calls()
+        units = [*cpu.layer_units(cxx, "scalar"), *cpu.layer_units(candidate, isa)]
+        units, cases = [*units, *cpu.layer_support_units(cxx)], len(calls)
     options = [*cxx, *cpu.FLAGS, "-O1", f"-DCANDIDATE={isa}"]
-    units = [
-        unit(cxx, "scalar"),
-        unit([*cxx, *flags], isa),
-        Unit("driver", f"tests/backends/cpu/{driver}.cpp", options),
-    ]
-    program = build(Recipe(units, cxx, link_flags), folder, "compare")
-    result = subprocess.run([*launcher, program], capture_output=True, text=True, timeout=300)
-    assert result.stdout == f"{cases} cases, 0 differ\n", result.stderr
+    units.append(Unit("driver", f"tests/backends/cpu/{driver}.cpp", options))
+    program = build(Recipe(units, cxx, [*link_flags, "-fopenmp"]), folder, "compare")
+    command = [*launcher, program]
+    result = subprocess.run(command, input=b"".join(calls), capture_output=True, timeout=300)
+    assert result.stdout.decode() == f"{cases} cases, 0 differ\n", result.stderr.decode()
 
 
 @pytest.mark.skipif("avx2" not in CPU.instruction_sets, reason="needs AVX2")
@@ -68,7 +69,7 @@ def compare_with_scalar(family, folder, cxx, isa, flags, link_flags=(), launcher
 def test_the_16_lane_kernels_agree_with_the_scalar_ones(family, tmp_path):
     """This checks the AVX-512 source on any x86 processor, but not the instructions themselves."""
     stand_in = ["-mavx2", "-mf16c", "-isystem", str(Path(__file__).with_name("wide_on_avx2"))]
-    guarded = ["-fsanitize=address"] if family[0] is cpu.layer_unit else []  # it has no guard bands
+    guarded = ["-fsanitize=address"] if family == "layers" else []  # it has no guard bands
     compare_with_scalar(family, tmp_path, [*cpu.compiler(), *guarded], "avx512", stand_in)
 
 

@@ -47,9 +47,9 @@ def test_the_exponential_is_within_4_ulps_over_its_range(isa, monkeypatch):
     ("call", "problem"),
     [
         (lambda x: CPU.norm(x, x[0, :3], None, 1.0, True, x.dtype), "weight must be 4 contiguous"),
-        (lambda x: CPU.norm(x.T, None, None, 1.0, True, x.dtype), "input must be 16 contiguous"),
+        (lambda x: CPU.norm(x.T, None, None, 1.0, True, x.dtype), "x must be 16 contiguous"),
         (lambda x: CPU.norm(x, x[0].to("meta"), None, 1.0, True, x.dtype), "weight .* on meta"),
-        (lambda x: CPU.bias_act_backward(x[:2], x, x[0], "relu"), "the gradient must be 16"),
+        (lambda x: CPU.bias_act_backward(x[:2], x, x[0], "relu"), "dy must be 16"),
         (lambda x: CPU.softmax(x[None, None], x[None, None, :2] > 0, 1.0, False), "mask must be"),
         (lambda x: CPU.softmax(x[None, None], x.T[None, None] > 0, 1.0, False), "contiguous rows"),
         (lambda x: CPU.cross_entropy(x, x[0].int(), 0.0, 0), "labels must be .*int64"),

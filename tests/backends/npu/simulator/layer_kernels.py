@@ -7,7 +7,8 @@ from .kernels import _KERNELS, _LIMITS, _registers, _require
 
 @_registers(_LIMITS, "native_layer_norm")
 def _layer_norm_limits(device, x, shape, weight, bias, eps):
-    dtypes = {parameter.dtype for parameter in (weight, bias) if parameter is not None}
+    """Before 2.7.1.post4, the binding makes a missing parameter in x's dtype."""
+    dtypes = {x.dtype if parameter is None else parameter.dtype for parameter in (weight, bias)}
     _require(dtypes <= {x.dtype} or dtypes == {torch.float32}, "parameters of x's dtype or fp32")
     _require(1 <= x.dim() <= 8, "1 to 8 dims")
 
@@ -69,15 +70,84 @@ def _softmax_backward(device, dy, y, mask, scale, fixed_triu_mask):
 
 @_registers(_LIMITS, "npu_rotary_mul")
 def _rotary_limits(device, x, cos, sin, *rest):
-    tokens, batch, heads, channels = x.shape
+    (first, second, third, channels), table = x.shape, tuple(cos.shape)
     _require(x.dtype is cos.dtype is sin.dtype and x.numel(), "one dtype, and not empty")
-    _require(cos.shape == sin.shape == (tokens, 1, 1, channels), "only SBND and S11D are simulated")
-    _require(channels < 896 and channels % 2 == 0 and max(batch, heads) < 1000, "too large")
+    _require(cos.shape == sin.shape and table[3] == channels, "tables of x's channels")
+    layouts = [  # each layout's batch and heads, and the tables that it takes
+        ((second, third), [(first, 1, 1)]),  # SBND
+        ((first, third), [(1, second, 1), (first, second, 1)]),  # BSND
+        ((first, second), [(1, 1, third), (first, 1, third)]),  # BNSD
+    ]
+    fits = any(max(counts) < 1000 and table[:3] in tables for counts, tables in layouts)
+    _require(fits and channels < 896 and channels % 2 == 0, "a documented layout and size")
     _require(channels == 128 or not device.first_generation, "a head size of 128")
 
 
 @_registers(_KERNELS, "npu_rotary_mul")
-def _rotary(device, x, cos, sin, mode, rotate):
+def _rotary(device, x, cos, sin, mode, rotate=None):
     _require(mode == "half" and rotate is None, "only the half mode is simulated")
     first, second = x.float().chunk(2, -1)
     return x.float() * cos + torch.cat([-second, first], -1) * sin
+
+
+@_registers(_LIMITS, "npu_add_rms_norm", "npu_add_layer_norm")
+def _add_norm_limits(device, x1, x2, gamma, *rest):
+    parameters = [gamma, *filter(torch.is_tensor, rest)]
+    _require(not device.first_generation, "not on the first generation")
+    _require(all(t.dtype is x1.dtype for t in (x2, *parameters)), "one dtype")
+    _require(x1.shape == x2.shape and x1.dim() <= 8 and x1.numel(), "one shape, and not empty")
+    _require(all(p.shape == x1.shape[-1:] for p in parameters), "parameters of the last dim")
+
+
+@_registers(_KERNELS, "npu_add_rms_norm")
+def _add_rms_norm(device, x1, x2, gamma, eps):
+    return *_rms_norm(device, x1 + x2, gamma, eps), x1 + x2
+
+
+@_registers(_KERNELS, "npu_add_layer_norm")
+def _add_layer_norm(device, x1, x2, gamma, beta, eps, additional_output):
+    x = x1.float() + x2
+    results = torch.native_layer_norm(x, gamma.shape, gamma.float(), beta.float(), eps)
+    return *results, x if additional_output else torch.full_like(x, torch.nan)
+
+
+@_registers(_LIMITS, "npu_swiglu", "npu_geglu")
+def _gated_limits(device, x, dim=-1, *rest):
+    _require(not device.first_generation, "not on the first generation")
+    _require(1 <= x.dim() <= 8 and x.numel() and x.is_contiguous(), "contiguous and not empty")
+    _require(x.shape[dim] % 2 == 0, "an even size to split")
+
+
+@_registers(_LIMITS, "npu_swiglu_backward", "npu_geglu_grad")
+def _gated_backward_limits(device, dy, x, *rest):
+    _gated_limits(device, x, *(option for option in rest if not torch.is_tensor(option)))
+    _require(dy.dtype is x.dtype and 2 * dy.numel() == x.numel(), "dy like the result")
+
+
+@_registers(_KERNELS, "npu_swiglu")
+def _swiglu(device, x, dim):
+    a, b = x.float().chunk(2, dim)
+    return a * a.sigmoid() * b
+
+
+@_registers(_KERNELS, "npu_swiglu_backward")
+def _swiglu_backward(device, dy, x, dim):
+    a, b = x.float().chunk(2, dim)
+    return torch.cat([torch.ops.aten.silu_backward(dy * b, a), dy * a * a.sigmoid()], dim)
+
+
+@_registers(_KERNELS, "npu_geglu")
+def _geglu(device, x, dim, approximate, activate_left):
+    gate, other = x.float().chunk(2, dim)[:: 1 if activate_left else -1]
+    gelu = torch.nn.functional.gelu(gate, approximate=("none", "tanh")[approximate])
+    return gelu * other, gelu
+
+
+@_registers(_KERNELS, "npu_geglu_grad")
+def _geglu_grad(device, dy, x, gelu, dim, approximate, activate_left):
+    order = 1 if activate_left else -1
+    gate, other = x.float().chunk(2, dim)[::order]
+    dgate = torch.ops.aten.gelu_backward(
+        dy * other, gate, approximate=("none", "tanh")[approximate]
+    )
+    return torch.cat([dgate, dy.float() * gelu][::order], dim)

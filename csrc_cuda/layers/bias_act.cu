@@ -1,4 +1,5 @@
 // Bias and activation. A thread keeps to one piece of columns, and takes kHeld rows at a time.
+#include "csrc_common/layers/bias_act.h"
 #include "csrc_cuda/columns.cuh"
 
 namespace apex_adapt::cuda {
@@ -89,25 +90,28 @@ __global__ void __launch_bounds__(kThreads, kResidentIfLarge)
   dbias.store(team, band + tile.first_column, op.width - tile.first_column);
 }
 
-}  // namespace
-
-void run(Stream stream, const BiasActForward& op) {
+APEX_LAYER_KERNEL(bias_act)(const Call& call) {
+  const BiasActForward op(call);
   const auto queue = [&](auto width) {
     const Team team(op.width, width, kWarp);
     const int bands = team.blocks_for(divide_up(op.rows, kHeld));
-    launch(bias_act_kernel<width>, bands * Tile<width>::strips(team, op.width), stream, op, team);
+    launch(bias_act_kernel<width>, bands * Tile<width>::strips(team, op.width), call, op, team);
   };
   with_width(queue, op.x);
 }
 
-void run(Stream stream, const BiasActBackward& op) {
+APEX_LAYER_KERNEL(bias_act_backward)(const Call& call) {
+  BiasActBackward op(call);
+  const int64_t bands = count_bands(call, op.rows, op.width);
+  op.partials = {bands, call.scratch(bands * op.width)};
   const auto queue = [&](auto width) {
     const Team team(op.width, width, kWarp / 2);  // there are few bands, so strips must be many
     const int blocks = op.partials.bands * Tile<width>::strips(team, op.width);
-    launch(bias_act_backward_kernel<width>, blocks, stream, op, team);
+    launch(bias_act_backward_kernel<width>, blocks, call, op, team);
   };
   with_width(queue, op.saved);
-  add_bands(stream, op.partials, op.width, op.dbias);
+  add_bands(call, op.partials, op.width, op.dbias);
 }
 
+}  // namespace
 }  // namespace apex_adapt::cuda

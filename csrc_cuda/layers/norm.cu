@@ -1,14 +1,68 @@
-// LayerNorm and RMSNorm, backward, in one pass over memory. A block stays for many rows of one
-// strip of columns, with the parameters' gradients in registers.
-//
-// dx needs two sums over its whole row. Where that is wider than a strip, a kernel of their own
-// comes first, which costs a second read.
+// LayerNorm and RMSNorm.
+#include "csrc_common/layers/norm.h"
 #include "csrc_cuda/columns.cuh"
 
 namespace apex_adapt::cuda {
 namespace {
 
-constexpr int kBlock = 512, kEach = 16, kStrip = kBlock * kEach;
+// Forward: a team reads its row once, and makes every pass over registers.
+template <int kWidth>
+__global__ void __launch_bounds__(kThreads, 4) norm_kernel(const NormForward op, Team team) {
+  const int64_t row = team.index(blockIdx.x), start = row * op.width;
+  const Share<kWidth> share(team, row < op.rows ? op.width : 0);
+  if (op.residual) {  // each thread then reads its own sums back, rounded, from the cache
+    const Row<kWidth> xs(op.x + start, share), residuals(op.residual + start, share);
+    share.each([&](Piece piece) {
+      const auto x = xs[piece], residual = residuals[piece];
+      write(op.sum + start, piece, lanes<kWidth>([&](int i) { return x[i] + residual[i]; }));
+    });
+  }
+  const Row<kWidth> xs((op.residual ? op.sum : op.x) + start, share);
+  const float width = op.width;
+
+  float mean = 0;
+  if (op.mean) {
+    share.each([&](Piece piece) {
+      const auto x = xs[piece];
+      each_lane<kWidth>([&](int i) { mean += x[i]; });
+    });
+    team.sum(mean);
+    mean /= width;
+  }
+
+  // The deviations' own sum is what rounding took from the mean, which matters if that is large.
+  float residue = 0, squares = 0;
+  share.each([&](Piece piece) {
+    const auto x = xs[piece];
+    each_lane<kWidth>([&](int i) {
+      const float deviation = piece.has(i) ? x[i] - mean : 0;
+      residue += deviation;
+      squares = fmaf(deviation, deviation, squares);
+    });
+  });
+  team.sum(residue, squares);
+  residue = op.mean ? residue / width : 0;
+  const float variance = squares / width - residue * residue;
+  const float rstd = 1 / sqrtf((variance < 0 ? 0 : variance) + op.eps), shift = -residue * rstd;
+
+  if (row < op.rows && team.rank() == 0) {
+    if (op.mean) op.mean[row] = mean + residue;
+    op.rstd[row] = rstd;
+  }
+  share.each([&](Piece piece) {
+    const auto x = xs[piece], w = read<kWidth>(op.weight, piece, 1);
+    const auto b = read<kWidth>(op.bias, piece);
+    write(op.y + start, piece,
+          lanes<kWidth>([&](int i) { return fmaf(fmaf(x[i] - mean, rstd, shift), w[i], b[i]); }));
+  });
+}
+
+// Backward makes one pass over memory. A block stays for many rows of one strip of columns, with
+// the parameters' gradients in registers.
+//
+// dx needs two sums over its whole row. Where that is wider than a strip, a kernel of their own
+// comes first, which costs a second read.
+constexpr int kBlock = 512, kEach = kStrip / kBlock;
 
 struct RowSums {
   float plain = 0, projected = 0;  // of dy * weight, and of that times the normalized input
@@ -20,8 +74,8 @@ struct RowSums {
 };
 
 __device__ __forceinline__ RowSums* row_sums_of(const NormBackward& op) {
-  const int sums = bool{op.dweight} + bool{op.dbias};
-  return reinterpret_cast<RowSums*>(op.partials.data + sums * op.partials.bands * op.width);
+  const int64_t after_columns = op.count_sums() * op.partials.bands * op.width;
+  return reinterpret_cast<RowSums*>(op.partials.data + after_columns);
 }
 
 // The loads for one row's columns from `first` on. Past the row's end, dy is 0 and h is finite.
@@ -112,8 +166,13 @@ __global__ void __launch_bounds__(kBlock, 1)
     const float slope = -sums.projected * per_column;
     share.each_held([&](Piece piece) {
       const int k = piece.slot;
-      write(op.dx + (row * op.width + first), piece,
-            lanes<kWidth>([&](int i) { return rstd * fmaf(h[k][i], slope, dh[k][i] + shift); }));
+      const int64_t start = row * op.width + first;
+      auto dx = lanes<kWidth>([&](int i) { return rstd * fmaf(h[k][i], slope, dh[k][i] + shift); });
+      if (op.dsum) {
+        const auto dsum = unpack(fetch<kWidth>(op.dsum + start, piece), op.dsum.dtype);
+        each_lane<kWidth>([&](int i) { dx[i] += dsum[i]; });
+      }
+      write(op.dx + start, piece, dx);
     });
   }
 
@@ -122,18 +181,32 @@ __global__ void __launch_bounds__(kBlock, 1)
   if (op.dbias) dbias.store(team, partials + bands * op.width, op.width - first);
 }
 
-}  // namespace
-
-void run(Stream stream, const NormBackward& op) {
+void forward(const Call& call, const NormForward& op) {
   const auto queue = [&](auto width) {
-    const int strips = divide_up(op.width, kStrip);
-    if (strips > 1) launch(wide_rows_kernel<width>, op.rows, stream, op, Team(op.width, width));
-    const Grid grid(op.partials.bands * strips, kBlock);
-    launch(norm_backward_kernel<width>, grid, stream, op, Team(op.width, kEach, kBlock),
-           1.0f / op.width);
+    const Team team(op.width, kHeld * width);
+    launch(norm_kernel<width>, team.blocks_for(op.rows), call, op, team);
   };
-  with_width(queue, op.dy, op.saved, op.dx);
-  if (op.dweight) add_bands(stream, op.partials, op.width, op.dweight, op.dbias);
+  with_width(queue, op.x, op.residual, op.sum, op.y);
 }
 
+void backward(const Call& call, NormBackward op) {
+  const int64_t bands = count_bands(call, op.rows, op.width);
+  op.partials = {bands, call.scratch(op.count_sums() * bands * op.width + 2 * op.rows)};
+  const auto queue = [&](auto width) {
+    const int strips = divide_up(op.width, kStrip);
+    if (strips > 1) launch(wide_rows_kernel<width>, op.rows, call, op, Team(op.width, width));
+    const Grid grid(op.partials.bands * strips, kBlock);
+    launch(norm_backward_kernel<width>, grid, call, op, Team(op.width, kEach, kBlock),
+           1.0f / op.width);
+  };
+  with_width(queue, op.dy, op.dsum, op.saved, op.dx);
+  if (op.dweight) add_bands(call, op.partials, op.width, op.dweight, op.dbias);
+}
+
+APEX_LAYER_KERNEL(norm)(const Call& call) { forward(call, {call, false}); }
+APEX_LAYER_KERNEL(add_norm)(const Call& call) { forward(call, {call, true}); }
+APEX_LAYER_KERNEL(norm_backward)(const Call& call) { backward(call, {call, false}); }
+APEX_LAYER_KERNEL(add_norm_backward)(const Call& call) { backward(call, {call, true}); }
+
+}  // namespace
 }  // namespace apex_adapt::cuda

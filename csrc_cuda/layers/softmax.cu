@@ -1,4 +1,5 @@
 // The scaled, masked and causal softmax. Keys that causality hides are written but never read.
+#include "csrc_common/layers/softmax.h"
 #include "csrc_cuda/row.cuh"
 
 namespace apex_adapt::cuda {
@@ -117,22 +118,23 @@ __global__ void __launch_bounds__(kThreads, kResidentIfLarge)
   });
 }
 
-}  // namespace
-
-void run(Stream stream, const SoftmaxForward& op) {
+APEX_LAYER_KERNEL(softmax)(const Call& call) {
+  const SoftmaxForward op(call);
   const auto queue = [&](auto width) {
     const Team team(op.keys, kHeld * width);
-    launch(softmax_kernel<width>, team.blocks_for(op.rows), stream, op, team);
+    launch(softmax_kernel<width>, team.blocks_for(op.rows), call, op, team);
   };
   with_width(queue, op.x);
 }
 
-void run(Stream stream, const SoftmaxBackward& op) {
+APEX_LAYER_KERNEL(softmax_backward)(const Call& call) {
+  const SoftmaxBackward op(call);
   const auto queue = [&](auto width) {
     const Team team(op.keys, kHeld * width);
-    launch(softmax_backward_kernel<width>, team.blocks_for(op.rows), stream, op, team);
+    launch(softmax_backward_kernel<width>, team.blocks_for(op.rows), call, op, team);
   };
   with_width(queue, op.y);
 }
 
+}  // namespace
 }  // namespace apex_adapt::cuda

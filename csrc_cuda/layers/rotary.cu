@@ -1,10 +1,16 @@
 // Rotary embedding. A team takes a few heads of one token, which share a row of the tables.
+#include "csrc_common/layers/rotary.h"
 #include "csrc_cuda/row.cuh"
 
 namespace apex_adapt::cuda {
 namespace {
 
 constexpr int kHeads = 4;
+
+// The teams of one token of one sample: the queries' and then the keys'.
+APEX_INLINE int64_t count_groups(const Rotary& op) {
+  return divide_up(op.queries.count, kHeads) + divide_up(op.keys.count, kHeads);
+}
 
 template <int kWidth>
 struct Turns {
@@ -23,16 +29,25 @@ struct Turns {
 
 template <int kWidth>
 __global__ void __launch_bounds__(kThreads, 2) rotary_kernel(const Rotary op, Team team) {
-  const int64_t groups = divide_up(op.heads, kHeads), index = team.index(blockIdx.x);
+  const int64_t groups = count_groups(op), index = team.index(blockIdx.x);
   const int64_t vector = index / groups, token = vector / op.batch;
   if (token >= op.tokens) return;
-  const int64_t sample = vector - token * op.batch, first = (index - vector * groups) * kHeads;
-  const int64_t position = op.position(token);
+  if (index == 0) {
+#pragma unroll 1
+    for (int64_t i = team.rank(); i < op.offset_count; i += team.size()) {
+      if (!op.is_in_order(i)) return fail("cu_seqlens must rise from 0 to the number of tokens");
+    }
+  }
+  const int64_t sample = vector - token * op.batch, position = op.position(token);
   if (position >= op.positions) return fail("a sequence is longer than the rotary table");
+  const int64_t table = sample * op.table_stride + position * op.rotated;
 
-  const Array x = op.x + op.x_strides(token, sample, first);
-  const Array y = op.y + op.y_strides(token, sample, first);
-  const int heads = op.heads - first < kHeads ? op.heads - first : kHeads;
+  const int64_t group = index - vector * groups, of_queries = divide_up(op.queries.count, kHeads);
+  const Heads of = group < of_queries ? op.queries : op.keys;
+  const int64_t first = (group < of_queries ? group : group - of_queries) * kHeads;
+  const Array x = of.x + of.x_strides(token, sample, first);
+  const Array y = of.y + of.y_strides(token, sample, first);
+  const int heads = of.count - first < kHeads ? of.count - first : kHeads;
   const int rotated = op.rotated, half = rotated / static_cast<int>(2 * op.parts);
 
 #pragma unroll 1
@@ -42,11 +57,11 @@ __global__ void __launch_bounds__(kThreads, 2) rotary_kernel(const Rotary op, Te
 #pragma unroll
       for (int head = 0; head < kHeads; ++head) {
         if (head >= heads) continue;
-        lows[head] = fetch<kWidth>(x + (head * op.x_strides.third + low), piece);
-        highs[head] = fetch<kWidth>(x + (head * op.x_strides.third + high), piece);
+        lows[head] = fetch<kWidth>(x + (head * of.x_strides.third + low), piece);
+        highs[head] = fetch<kWidth>(x + (head * of.x_strides.third + high), piece);
       }
-      const Turns<kWidth> of_a(op, position * rotated + low, piece);
-      const Turns<kWidth> of_b(op, position * rotated + high, piece);
+      const Turns<kWidth> of_a(op, table + low, piece);
+      const Turns<kWidth> of_b(op, table + high, piece);
 #pragma unroll
       for (int head = 0; head < kHeads; ++head) {
         if (head >= heads) continue;
@@ -54,31 +69,33 @@ __global__ void __launch_bounds__(kThreads, 2) rotary_kernel(const Rotary op, Te
         each_lane<kWidth>([&](int i) {
           op.turn(a[i], b[i], of_a.cos[i], of_a.sin[i], of_b.cos[i], of_b.sin[i]);
         });
-        write(y + (head * op.y_strides.third + low), piece, a);
-        write(y + (head * op.y_strides.third + high), piece, b);
+        write(y + (head * of.y_strides.third + low), piece, a);
+        write(y + (head * of.y_strides.third + high), piece, b);
       }
     });
   }
 
 #pragma unroll 1
   for (int head = 0; head < heads; ++head) {
-    const Array from = x + (head * op.x_strides.third + rotated);
-    const Array to = y + (head * op.y_strides.third + rotated);
+    const Array from = x + (head * of.x_strides.third + rotated);
+    const Array to = y + (head * of.y_strides.third + rotated);
     Share<kWidth>(team, op.channels - rotated).each_from(0, [&](Piece piece) {
       write(to, piece, unpack(fetch<kWidth>(from, piece), from.dtype));
     });
   }
 }
 
-}  // namespace
-
-void run(Stream stream, const Rotary& op) {
+void run(const Call& call, const Rotary& op) {
   const auto queue = [&](auto width) {
     const Team team(divide_up(op.channels, 2 * op.parts), width);
-    const int64_t teams = op.tokens * op.batch * divide_up(op.heads, kHeads);
-    launch(rotary_kernel<width>, team.blocks_for(teams), stream, op, team);
+    const int64_t teams = op.tokens * op.batch * count_groups(op);
+    launch(rotary_kernel<width>, team.blocks_for(teams), call, op, team);
   };
-  with_width(queue, op.x);
+  with_width(queue, op.queries.x);
 }
 
+APEX_LAYER_KERNEL(rotary)(const Call& call) { run(call, Rotary::of_one_tensor(call)); }
+APEX_LAYER_KERNEL(rotary_qk)(const Call& call) { run(call, Rotary::of_queries_and_keys(call)); }
+
+}  // namespace
 }  // namespace apex_adapt::cuda

@@ -1,0 +1,1 @@
+"""One module per layer, each of which registers its ops with `NpuLayers`."""
