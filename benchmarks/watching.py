@@ -17,6 +17,7 @@ from apex_adapt._bench.contenders import Ours
 from apex_adapt._bench.timing import Trial, interleave
 
 from .iteration import iteration_trial
+from .results import Row
 
 Watch = Callable[[nn.Module], ContextManager[Any]]
 
@@ -27,8 +28,11 @@ _WATCHES: dict[str, Watch] = {
 }
 
 
-def overhead() -> Iterator[str]:
-    """distilgpt2's architecture. The weights are random, which changes no time."""
+def overhead() -> Iterator[Row]:
+    """What the profiler adds to an iteration.
+
+    The model has distilgpt2's architecture. Its weights are random, which changes no time.
+    """
     from transformers import GPT2Config, GPT2LMHeadModel
 
     device = apex_adapt.device()
@@ -41,8 +45,8 @@ def overhead() -> Iterator[str]:
         trials = {name: _second_of_two(iteration, watch, model) for name, watch in _WATCHES.items()}
         times = interleave(trials, rounds=5, warmup=0)
         plain = times.pop("plain")
-        ratios = (f"{name} {seconds / plain:.2f} times that" for name, seconds in times.items())
-        yield f"{level} iteration, distilgpt2, {shape}: {plain * 1e3:.0f} ms, {', '.join(ratios)}"
+        ratios = {f"With {name} (times that)": seconds / plain for name, seconds in times.items()}
+        yield Row(f"{level}, batch {shape}", {"Plain (ms)": plain * 1e3, **ratios})
         amp.reset()
 
 
@@ -57,7 +61,11 @@ def _second_of_two(iteration: Trial, watch: Watch, model: nn.Module) -> Trial:
     return trial
 
 
-def large_report() -> Iterator[str]:
+def large_report() -> Iterator[Row]:
+    """The time that a large profile takes.
+
+    The second figure is that of saving the trace, loading it, and writing every form of the report.
+    """
     model = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(125)))
     model, x = model.to(apex_adapt.device()), torch.ones(4, 8, device=apex_adapt.device())
     for iterations in (25, 102):
@@ -73,7 +81,5 @@ def large_report() -> Iterator[str]:
             for save in (report.save_html, report.save_csv, report.save_chrome_trace):
                 save(Path(folder, "output"))
         times.append(time.perf_counter())
-        yield (
-            f"{len(report.ops):,} ops: {times[1] - times[0]:.1f} s to end the block, and "
-            f"{times[2] - times[1]:.1f} s to save, load and write every form of the report"
-        )
+        figures = {"Ending the block (s)": times[1] - times[0], "Reports (s)": times[2] - times[1]}
+        yield Row(f"{len(report.ops):,} ops", figures)

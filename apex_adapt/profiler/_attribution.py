@@ -139,6 +139,9 @@ class Attribution:
         cost = _cost(node)
         if node.name in ("aten::_to_copy", "aten::clone"):  # only the copy inside has both dtypes
             cost = next((_cost(x) for x in nodes if x.name == "aten::copy_"), cost)
+        if not place.stack:
+            lines = (x.mark.source for x in nodes if isinstance(x.mark, _marks.Line))
+            place = place._replace(stack=next(lines, ""))
         wait = sum(inner.end - inner.start for inner in nodes if inner.is_wait)
         hidden = sum(inner.end - inner.start for inner in nodes if inner.mark is _marks.HIDDEN)
         self._add_op(node, place, cost, kernels, max(node.end - node.start - hidden, 0), wait)

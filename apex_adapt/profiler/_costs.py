@@ -14,6 +14,9 @@ from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 import torch
 
+READS = ("_local_scalar_dense", "nonzero", "equal")
+"""The ops by which the host reads a tensor's values."""
+
 
 class Cost(NamedTuple):
     kind: str
@@ -258,7 +261,7 @@ _FORMULAS: dict[str, Callable[..., _Work]] = {
     "embedding": _embedding,
     "embedding_dense_backward": _embedding_backward,
     "nll_loss_backward": _nll_loss_backward,
-    "_local_scalar_dense|nonzero|equal": _read,
+    "|".join(READS): _read,
     r"_(log_|safe_)?softmax(_backward_data)?|native_dropout\w*": _per_element(5, 1),
     r"\w+_(layer|batch|group|rms)_norm\w*": _per_element(8, 1),
     r"sum|mean|a?max|a?min|argm(ax|in)|any|all|\w+_pool\dd(_with_indices)?": _per_element(1, 0),

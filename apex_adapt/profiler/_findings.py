@@ -132,8 +132,7 @@ def _syncs(trace: Trace) -> _Timed:
         waited, title = 0, f"The host read a tensor's value {count(len(ops), 'time')}"
         effect = "That is free on a CPU. On an accelerator each read is a host sync."
     if ops:
-        places = Counter(f"{op.call or op.name} in {op.module}" for op in ops).most_common()
-        where = listing(place.replace(f" in {NO_MODULE}", "") for place, _ in places)
+        where = listing(place for place, _ in Counter(map(_place_of_read, ops)).most_common())
         yield (
             waited / 2,
             Finding(
@@ -144,6 +143,12 @@ def _syncs(trace: Trace) -> _Timed:
                 ".item(), .cpu(), `if tensor`, boolean indexing, and blocking copies.",
             ),
         )
+
+
+def _place_of_read(read: Op) -> str:
+    module = "" if read.module == NO_MODULE else f" in {read.module}"
+    line = re.split(r"(?<=\d),", read.stack)[-1]  # a path may have a comma too
+    return f"{read.call or read.name}{module}" + (f" at {line}" if line else "")
 
 
 def _would_sync(read: Op) -> bool:

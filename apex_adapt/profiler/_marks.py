@@ -28,6 +28,12 @@ class Call(NamedTuple):
     stack: str
 
 
+class Line(NamedTuple):
+    """The file:line that caused the enclosing read by the host."""
+
+    source: str
+
+
 @dataclass
 class Fused:
     """One of our own ops. It has a cost once it has returned, unless `skip` was set."""

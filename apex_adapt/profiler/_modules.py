@@ -31,20 +31,32 @@ def as_models(model: Models) -> list[nn.Module]:
 
 
 class Names:
-    """A lone model's parts go by `named_modules`. Any other root puts its class's name in front."""
+    """A lone model's parts go by `named_modules`. Any other root puts its class's name in front.
+
+    A module that belongs to no root, such as one that layers share through a global, is named after
+    its caller at each call.
+    """
 
     def __init__(self, models: Sequence[nn.Module]) -> None:
         self._names: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
         self._roots: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
+        self._unowned: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()  # names in use
         for model in map(_uncompiled, models):
             self._add(model, self._name_root(model), prefixed=len(models) > 1)
 
     def of(self, module: nn.Module, caller: str | None) -> str:
         module = _uncompiled(module)
-        if module not in self._names:  # a root, or a module that a forward made on the spot
-            name = f"{caller}.{type(module).__name__}" if caller else self._name_root(module)
-            self._add(module, name, prefixed=True)
-        return self._names[module]
+        if module in self._names:
+            return self._names[module]
+        if caller is None:
+            self._add(module, self._name_root(module), prefixed=True)
+            return self._names[module]
+        if hasattr(module, "can_torch_compile"):  # a function, as Hugging Face's `kernels` wraps it
+            return caller
+        if not self._unowned.get(module, "").startswith(f"{caller}."):
+            parts = module.named_modules(prefix=f"{caller}.{type(module).__name__}")
+            self._unowned.update((part, path) for path, part in parts)
+        return self._unowned[module]
 
     def _name_root(self, root: nn.Module) -> str:
         kind, taken = type(root).__name__, set(self._roots.values())

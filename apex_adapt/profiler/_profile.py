@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ..dispatch._runtime import home_device, runtime
 from ..dispatch._tracing import Event
-from . import _fused, _limits, _marks, _timeline
+from . import _fused, _limits, _marks, _reads, _timeline
 from ._attribution import Attribution
 from ._modules import Follower, Models, Names, as_models, ignoring
 from ._records import Trace
@@ -102,6 +102,7 @@ class _Recording:
         self._events = self._recorder.enter_context(backend.record(device))
         self._recorder.enter_context(_as_the_only_profiler())
         self._recorder.enter_context(_fused.marked())
+        self._recorder.enter_context(_reads.marked())
         self._recorder.callback(self._stop)
         _marks.active = self._marks
 

@@ -28,7 +28,7 @@ class Op(NamedTuple):
     module: str  # in backward, that of the forward op
     call: str  # the outermost call that led here; in backward, that of the forward op
     labels: str  # of the enclosing "layer:" ranges, joined by colons
-    stack: str  # file:line of each caller, joined by commas, after pyprof.nvtx.init()
+    stack: str  # a read's file:line; after pyprof.nvtx.init(), any op's callers, joined by commas
     sequence: int  # autograd's number for the node, or -1
     forward: int  # in backward, the index of the forward op, or -1
     thread: int

@@ -71,6 +71,28 @@ def test_a_host_sync_is_counted_and_placed(device):
 
 
 @pytest.mark.parametrize(
+    "read",
+    [
+        lambda x: x.sum().item(),
+        lambda x: 1 if x.max() > 0 else 0,
+        lambda x: x[x > 0],
+        lambda x: torch.equal(x, x),
+    ],
+    ids=["item", "if", "mask", "equal"],
+)
+def test_a_read_by_the_host_has_its_source_line(read):
+    model, x = nn.Identity(), torch.ones(3)
+    model.forward = read
+    with profiler.profile(model) as report:
+        result = model(x)
+    torch.testing.assert_close(result, read(x))
+    line = f"{__file__}:{read.__code__.co_firstlineno}"
+    assert {op.stack for op in report.ops} - {""} == {line}
+    if any(op.kind == "read" for op in report.ops):  # indexing waits only on an accelerator
+        assert f"in Identity at {line}." in report.findings()[0].detail
+
+
+@pytest.mark.parametrize(
     ("optimizer", "flagged"),
     [
         (torch.optim.AdamW, True),

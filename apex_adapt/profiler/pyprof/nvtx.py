@@ -3,10 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
-import runpy
-import sys
-import traceback
 from contextlib import ExitStack
 from typing import Any, Callable
 
@@ -16,14 +12,10 @@ from torch.overrides import TorchFunctionMode
 
 from ...dispatch._runtime import runtime
 from .. import _marks
+from .._reads import callers
 
 __all__ = ["init", "reset", "wrap"]
 
-_NOT_THE_USERS = (
-    os.path.dirname(torch.__file__),
-    os.path.dirname(os.path.dirname(_marks.__file__)),
-    runpy.run_path.__code__.co_filename,
-)
 _UNMARKED = ("__get__", "__set__", "backward", "dim", "size", "numel", "stride", "data_ptr")
 
 _undo = ExitStack()
@@ -87,11 +79,7 @@ def _owner(function: Any, name: str) -> str:
 
 
 def _call(owner: str, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    stack = [
-        f"{frame.f_code.co_filename}:{line}"
-        for frame, line in traceback.walk_stack(sys._getframe(1))
-        if not frame.f_code.co_filename.startswith(_NOT_THE_USERS)
-    ][::-1]
+    stack = list(callers())[::-1]
     with torch._C.DisableTorchFunction():
         named = [*(("", value) for value in args), *kwargs.items()]
         marker = {"mod": owner, "op": name, "args": [_argument(*pair) for pair in named]}
