@@ -9,3 +9,7 @@ set_up test
 
 borrow_into .venv-trainers
 .venv-trainers/bin/python -m pip install --quiet --no-deps --no-compile --requirement .ci/trainers.txt
+
+# PyPI's torchvision is built for another torch, and would fail to import as it registers fakes for
+# the ops that it could not load. Lightning and timm import it, but call none of those.
+: >"$(site_of .venv-trainers)/torchvision/_meta_registrations.py"

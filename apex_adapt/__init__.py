@@ -16,6 +16,7 @@ __all__ = [
     "device",
     "dispatch",
     "explain",
+    "integrations",
     "layers",
     "optimizers",
     "parallel",

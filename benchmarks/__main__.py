@@ -10,7 +10,7 @@ import apex_adapt
 from apex_adapt import amp
 from apex_adapt._bench.update import large, small
 
-from . import accelerator, dropin, iteration, layers, memory, results, update, watching
+from . import accelerator, dropin, iteration, layers, memory, results, trainers, update, watching
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
@@ -22,13 +22,13 @@ BENCHMARKS = {
     )
 }
 DEFAULT = list(BENCHMARKS)
-BENCHMARKS.update(gpt2=accelerator.gpt2, billion=accelerator.billion)
+BENCHMARKS.update(gpt2=accelerator.gpt2, billion=accelerator.billion, trainers=trainers.trainers)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "names", nargs="*", help=f"of {', '.join(BENCHMARKS)}; the last two only by name"
+        "names", nargs="*", help=f"of {', '.join(BENCHMARKS)}; the last three only by name"
     )
     parser.add_argument("--record", action="store_true", help="keep the run in benchmarks/recorded")
     arguments = parser.parse_args()

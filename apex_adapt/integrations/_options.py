@@ -1,0 +1,82 @@
+"""The options of `amp.initialize`, kept until a framework has the models and optimizers."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any, Mapping, Sequence
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from .. import amp
+from ..dispatch._format import HALF_DTYPES
+from ..dispatch._runtime import prepare, runtime
+from ..optimizers import FusedSGD
+from ._pretrained import save_true_dtype
+
+_NAMES = set(inspect.signature(amp.initialize).parameters) - {"models", "optimizers"}
+
+_ASK_FOR_A_SCALE = {
+    "loss_scale",
+    "dynamic_init_scale",
+    "scale_growth_factor",
+    "scale_backoff_factor",
+    "scale_window",
+    "min_loss_scale",
+    "max_loss_scale",
+}
+
+
+class AmpOptions:
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        if unknown := sorted(set(given) - _NAMES):
+            raise TypeError(
+                f"{unknown[0]!r} is not an option of amp.initialize, which takes "
+                f"{', '.join(sorted(_NAMES))}."
+            )
+        self._options = {name: value for name, value in given.items() if value is not None}
+        if self._options.get("combine_ddp"):
+            raise ValueError(
+                "the framework averages the gradients by itself. Leave combine_ddp out."
+            )
+        if self._options.get("num_losses", 1) != 1:
+            raise ValueError("the framework's backward has no loss_id. Leave num_losses out.")
+        self.is_bfloat16 = _half_dtype(self._options) is torch.bfloat16
+        if self.is_bfloat16 and _ASK_FOR_A_SCALE.isdisjoint(self._options):
+            self._options["loss_scale"] = 1.0  # bfloat16 has fp32's range
+
+    def initialize(self, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
+        """Puts them under amp. It can be called again as more arrive."""
+        if not models:  # an optimizer must not come under amp before its weights are cast
+            return
+        amp.initialize(list(models), list(optimizers or _stand_in(models)), **self._options)
+        for model in models:
+            save_true_dtype(model)
+
+
+def split(arguments: Mapping[str, Any]) -> tuple[AmpOptions, dict[str, Any]]:
+    """Separates amp's options from the arguments of a framework's constructor."""
+    ours = {name: value for name, value in arguments.items() if name in _NAMES}
+    theirs = {name: value for name, value in arguments.items() if name not in _NAMES}
+    return AmpOptions(ours), theirs
+
+
+def trains_in_16_bits(model: nn.Module) -> bool:
+    """If so, loading fp32 masters into the model rounds them, until it is under amp."""
+    return any(param.requires_grad and param.element_size() < 4 for param in model.parameters())
+
+
+def _half_dtype(options: Mapping[str, Any]) -> Any:
+    named = options.get("half_dtype", options.get("cast_model_type"))
+    if named:
+        return HALF_DTYPES.get(named, named)
+    chosen = prepare(options["profile"], "amp.initialize") if "profile" in options else runtime()
+    return chosen.profile.half_dtype
+
+
+def _stand_in(models: Sequence[nn.Module]) -> list[Optimizer]:
+    """Makes O2 keep masters for an optimizer that is yet to come, rather than round them away."""
+    params = nn.ModuleList(models).parameters()
+    wide = [param for param in params if param.requires_grad and param.element_size() > 2]
+    return [FusedSGD(wide, lr=0.0)] if wide else []
