@@ -198,7 +198,7 @@ class CudaBackend(CudaLayers, Backend):
             with cuda.device(device):
                 try:
                     self._kernels.probe(cuda.current_device())
-                    self._failures[device] = None
+                    self._failures[device] = _diagnosis.old_driver(self._kernels)
                 except self._kernels.Error as error:
                     self._failures[device] = _diagnosis.cause_and_fix(error, self._kernels)
         return self._failures[device]

@@ -12,6 +12,7 @@ _OLD_DRIVER = {
     "cudaErrorCallRequiresNewerDriver",
     "cudaErrorUnsupportedPtxVersion",
 }
+_LARGE_PARAMETERS = 12_010
 _NOT_BUILT = {"cudaErrorNoKernelImageForDevice", "cudaErrorInvalidDeviceFunction"}
 
 
@@ -21,6 +22,11 @@ def missing_gpu(kernels: Any) -> str | None:
     npu = getattr(torch, "npu", None)
     if cuda.is_available() and not torch.version.hip and not (npu and npu.is_available()):
         return None
+    if torch.version.hip:
+        return (
+            f"torch {torch.__version__} is a ROCm build, and the cuda backend is for NVIDIA GPUs. "
+            "On an AMD GPU, use the `reference` profile, which trains in plain torch."
+        )
     if torch.version.cuda is None:
         return f"torch {torch.__version__} is built without CUDA. Install a CUDA build of torch."
     driver = ""
@@ -29,6 +35,16 @@ def missing_gpu(kernels: Any) -> str | None:
     return (
         f"torch finds no NVIDIA GPU{driver}. Check that `nvidia-smi` shows one with a recent "
         "driver, and that CUDA_VISIBLE_DEVICES does not hide it."
+    )
+
+
+def old_driver(kernels: Any) -> str | None:
+    """The runtime loads the kernels on an older driver too, and only their launch would fail."""
+    if kernels.driver_version() >= _LARGE_PARAMETERS:
+        return None
+    return (
+        f"the kernels take 32 KB of parameters, which needs CUDA {_release(_LARGE_PARAMETERS)}, "
+        f"but {_driver(kernels)}. Update the driver to release 530 or later."
     )
 
 

@@ -86,7 +86,17 @@ def test_without_a_gpu_the_profile_is_refused_and_not_chosen(
 
 def test_an_amd_gpu_is_not_taken_for_ours(emulation, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "6.2")
+    monkeypatch.setattr(torch.version, "cuda", None)
     assert emulation.backend.hardware() is None
+    assert "ROCm build" in emulation.backend.unavailable()
+    assert "Install a CUDA build" not in emulation.backend.unavailable()
+
+
+def test_a_driver_without_large_kernel_parameters_gives_a_visible_fallback(emulation):
+    emulation.machine.driver_version = 12_000  # release 525, on which the kernels do load
+    with pytest.warns(RuntimeWarning, match="supports CUDA 12.0. Update the driver to release 530"):
+        train_beside_torch("FusedAdam", opt_level="O2")
+    assert emulation.machine.launches == 0
 
 
 @pytest.mark.parametrize(
