@@ -18,8 +18,13 @@ def _import_torch() -> None:
         if failed is None:
             raise
         os.environ.pop(_SWITCH, None)  # it was on; torch_npu turns it off and dies halfway
-        problem = f"torch cannot load {failed[1]}: {_diagnose(failed[1]) or error.__cause__}"
+        problem = f"torch cannot load {failed[1]} ({_first_line(error.__cause__)}). "
+        problem += _diagnose(failed[1]) or ""
         raise ImportError(f"{problem} To go on without it, set {_SWITCH}=0.") from error
+
+
+def _first_line(cause: BaseException | None) -> str:
+    return str(cause).strip().partition("\n")[0]
 
 
 def _diagnose(extension: str) -> str | None:

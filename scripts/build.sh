@@ -122,7 +122,7 @@ provide_torch_npu() {
   else
     [[ -z $TORCH && $(python_version "$1") = 3.9.* ]] && release=2.7.1
     echo "Downloading torch and torch_npu $release to build against"
-    pip_install "torch==$release" "torch-npu==$release.*"
+    pip_install "torch==${release%.post*}" "torch-npu==$release"
   fi
   mapfile -t requirements < <(grep -m1 '^requires =' "$ROOT/pyproject.toml" | grep -oP '"\K[^",]+(?=")')
   pip_install "${requirements[@]}"

@@ -4,6 +4,7 @@ set -euo pipefail
 ROOT=$(CDPATH='' cd "$(dirname "$(realpath "${BASH_SOURCE[0]}")")/../.." && pwd)
 # shellcheck source=scripts/interpreters.sh
 source "$ROOT/scripts/interpreters.sh"
+DEV=${APEX_ADAPT_DEV:-/dev} # The tests have a folder of their own.
 
 usage() {
   cat <<'HELP'
@@ -55,15 +56,18 @@ pass_in_gpus() {
 pass_in_npus() {
   local cards=$CARDS path
   if [ "$cards" = all ]; then
-    cards=$(printf '%s\n' /dev/davinci* | sed -n 's|^/dev/davinci\([0-9]\+\)$|\1|p')
+    cards=$(printf '%s\n' "$DEV"/davinci* | sed -n 's|^.*/davinci\([0-9]\+\)$|\1|p')
     if [ -z "$cards" ]; then
       $DRY_RUN || fail "There is no /dev/davinciN. Install the Ascend driver on this host."
       echo "There is no /dev/davinciN here, so this shows card 0." >&2
       cards=0
     fi
   fi
-  for path in ${cards//,/ }; do OPTIONS+=(--device "/dev/davinci$path"); done
-  for path in /dev/{davinci_manager,devmm_svm,hisi_hdc}; do OPTIONS+=(--device "$path"); done
+  for path in ${cards//,/ }; do OPTIONS+=(--device "$DEV/davinci$path"); done
+  # The driver's own nodes differ between chips, and an engine refuses one that is absent.
+  for path in "$DEV"/{davinci_manager,devmm_svm,hisi_hdc,ummu,uburma}; do
+    if [ -e "$path" ]; then OPTIONS+=(--device "$path"); fi
+  done
   # Unlike --volume, --mount fails on a missing path, and does not create a folder on the host.
   for path in /usr/local/{dcmi,bin/npu-smi,Ascend/driver/{lib64,version.info}} /etc/ascend_install.info; do
     OPTIONS+=(--mount "type=bind,source=$path,target=$path,readonly")

@@ -11,5 +11,6 @@ pip_install() { "$venv/bin/python" -m pip install --quiet --no-cache-dir "$@"; }
 pip_install "torch==$TORCH_VERSION" ${TORCH_INDEX:+--index-url "$TORCH_INDEX"}
 pip_install numpy pyyaml
 if [ "$device" = npu ]; then
-  pip_install "torch-npu==$TORCH_VERSION.*"
+  # Exactly, since each post release of torch_npu is for another CANN.
+  pip_install "torch-npu==${TORCH_NPU_VERSION:-$TORCH_VERSION}"
 fi

@@ -12,7 +12,7 @@ class Machine:
     """A home folder and a PATH with no Python and no container engine, until a test adds one."""
 
     def __init__(self, home):
-        self.home, self.bin = home, home / "bin"
+        self.home, self.bin, self.dev = home, home / "bin", home / "dev"
         self.bin.mkdir(parents=True)
         for tool in TOOLS.split():
             (self.bin / tool).symlink_to(shutil.which(tool))
@@ -24,10 +24,15 @@ class Machine:
         path.chmod(0o755)
         return path
 
-    def run(self, script, *args):
+    def run(self, script, *args, **env):
         return subprocess.run(
             ["bash", ROOT / "scripts" / script, *args],
-            env={"HOME": str(self.home), "PATH": str(self.bin)},
+            env={
+                "HOME": str(self.home),
+                "PATH": str(self.bin),
+                "APEX_ADAPT_DEV": str(self.dev),
+                **env,
+            },
             cwd=self.home,
             capture_output=True,
             text=True,

@@ -53,10 +53,16 @@ def test_a_run_passes_in_the_gpus(machine, arguments, gpus, devices):
     assert (values(words, "--gpus"), values(words, "--device")) == (gpus, devices)
 
 
-def test_an_ascend_run_has_its_cards_and_the_hosts_driver(machine):
+@pytest.mark.parametrize(
+    "of_chip", ["devmm_svm hisi_hdc", "hisi_hdc ummu uburma"], ids=["a2", "950"]
+)
+def test_an_ascend_run_has_its_cards_and_the_hosts_driver(machine, of_chip):
+    nodes = ["davinci2", "davinci5", "davinci_manager", *of_chip.split()]
+    for node in (*nodes, "davinci7"):
+        machine.add(f"dev/{node}", "")
+    assert len(values(command(machine, "run", "npu"), "--device")) == len(nodes) + 1
     words = command(machine, "run", "npu", "--cards=2,5")
-    nodes = ["davinci2", "davinci5", "davinci_manager", "devmm_svm", "hisi_hdc"]
-    assert values(words, "--device") == [f"/dev/{node}" for node in nodes]
+    assert values(words, "--device") == [str(machine.dev / node) for node in nodes]
     paths = [
         "/usr/local/dcmi",
         "/usr/local/bin/npu-smi",
@@ -65,6 +71,19 @@ def test_an_ascend_run_has_its_cards_and_the_hosts_driver(machine):
         "/etc/ascend_install.info",
     ]
     assert values(words, "--mount") == [f"type=bind,source={p},target={p},readonly" for p in paths]
+
+
+@pytest.mark.parametrize(
+    ("versions", "requirement"),
+    [({}, "torch-npu==2.12.0"), ({"TORCH_NPU_VERSION": "2.12.0.post2"}, "torch-npu==2.12.0.post2")],
+)
+def test_the_ascend_image_pins_torch_npu_exactly(machine, versions, requirement):
+    """Each post release of torch_npu is for another CANN."""
+    machine.add("bin/python3", "")
+    machine.add("venv/bin/python", 'echo "$@"')
+    script, venv = "docker/install_torch.sh", machine.home / "venv"
+    installs = machine.run(script, "npu", venv, TORCH_VERSION="2.12.0", **versions).stdout
+    assert installs.split()[-1] == requirement
 
 
 @pytest.mark.parametrize(

@@ -2,14 +2,17 @@
 
 import importlib.util
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 import apex_adapt
 from apex_adapt.dispatch import ProfileError
+from apex_adapt_backends import _ascend_setup
 from tests.backends.npu.environment import PYTHON, needs_torch_npu, simulate
 from tests.training import ROOT, run_python
 
@@ -42,7 +45,9 @@ def mismatched(tmp_path):
 
 @without_torch_npu
 def test_an_ascend_profile_says_how_to_install_torch_npu():
-    with pytest.raises(ProfileError, match=r"not installed\. Run `pip install 'apex-adapt\[npu\]'"):
+    with pytest.raises(
+        ProfileError, match=r"not installed\. Install the CPU build of torch, and then"
+    ):
         apex_adapt.use_profile("ascend-a2")
 
 
@@ -57,8 +62,20 @@ def test_a_mismatched_torch_npu_is_named(mismatched):
     message = error.splitlines()[-1]
     assert status == 1
     assert f"2.1.0.post17 does not match torch {torch.__version__}" in message
-    assert "pip install 'torch==2.1.0'" in message
+    assert "'torch==2.1.0' --index-url https://download.pytorch.org/whl/cpu" in message
+    assert "undefined symbol" in message
     assert RETRY in message
+
+
+def test_a_cuda_build_of_torch_is_named(mismatched, monkeypatch):
+    info = Path(mismatched, "torch-2.1.0.dist-info")
+    info.mkdir()
+    (info / "METADATA").write_text("Name: torch\nVersion: 2.1.0\n")
+    library = Path(mismatched, "torch/lib/libtorch_cuda.so")
+    library.parent.mkdir(parents=True)
+    library.touch()
+    monkeypatch.syspath_prepend(mismatched)
+    assert re.search(r"2\.1\.0 is a CUDA build.*whl/cpu", _ascend_setup.diagnose())
 
 
 def test_our_scripts_go_on_without_a_broken_torch_npu(mismatched):
