@@ -120,6 +120,10 @@ class Backend(LayerOps, Tracing):
         """
         raise RuntimeError(f"{type(self).__name__} cannot combine this tensor; leave it out")
 
+    def fuses_batch_norm(self, dtype: torch.dtype) -> bool:
+        """Whether torch's `batch_norm_stats` and its siblings, if the device has them, take it."""
+        return True
+
     def saturates(self) -> bool:
         """Whether an overflow clamps and sets a status register, leaving no inf to be found."""
         return False

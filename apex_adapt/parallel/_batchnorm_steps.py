@@ -10,6 +10,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from ..dispatch._runtime import runtime
+
 
 class Steps:
     """From ops that every device has."""
@@ -86,7 +88,10 @@ class FusedSteps(Steps):
 
 def steps_for(x: Tensor, eps: float) -> Steps:
     # Those kernels take no empty batch, and without `eps` they hide a variance of zero.
-    return FusedSteps() if x.numel() and eps > 0 and _has_kernels(x.device.type) else Steps()
+    suits_kernels = x.numel() and eps > 0 and _has_kernels(x.device.type)
+    if suits_kernels and runtime().on(x.device).backend.fuses_batch_norm(x.dtype):
+        return FusedSteps()
+    return Steps()
 
 
 def statistics_dtype(x: Tensor) -> torch.dtype:

@@ -15,6 +15,9 @@ from ..dispatch import collectives, device
 def init_process_group(backend: str | None = None, **options: Any) -> torch.device:
     """Joins the other ranks, and makes this rank's device the current one. Returns that device.
 
+    That is the card that the script has chosen already, or else the one of `LOCAL_RANK`. Without
+    that variable, as under `mp.spawn` or SLURM, ranks take the cards in turn.
+
     `backend` defaults to the profile's collective library. `options`, such as `timeout`, go to
     `torch.distributed.init_process_group`. A group that exists already is kept.
     """
@@ -30,7 +33,7 @@ def init_process_group(backend: str | None = None, **options: Any) -> torch.devi
             "`torchrun --nproc-per-node N`, or pass init_method, rank and world_size."
         )
     rank = dist.get_rank() if has_group() else options.get("rank", os.environ.get("RANK"))
-    own = _select(device(), int(os.environ.get("LOCAL_RANK") or rank or 0))
+    own = _select(device(), max(int(os.environ.get("LOCAL_RANK") or rank or 0), 0))
     if not has_group():
         dist.init_process_group(backend or collectives(), **options)
     return own
@@ -40,7 +43,7 @@ def _select(chosen: torch.device, local_rank: int) -> torch.device:
     if chosen.type == "cpu":
         return chosen
     driver = getattr(torch, chosen.type)
-    if chosen.index is None:
+    if not chosen.index:  # The first card is also what a process has before it chooses one.
         chosen = torch.device(chosen.type, local_rank % driver.device_count())
     driver.set_device(chosen)
     return chosen

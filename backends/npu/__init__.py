@@ -74,6 +74,10 @@ class NpuBackend(NpuLayers, Backend):
             )
         extension.repoint(tensor, flat, offset)
 
+    def fuses_batch_norm(self, dtype: torch.dtype) -> bool:
+        """aclnnBatchNormStats has bf16 only on the 950."""
+        return dtype is not torch.bfloat16 or "Ascend950" in str(_chip.facts()["chip"])
+
     def saturates(self) -> bool:
         return _chip.saturates()
 

@@ -75,7 +75,7 @@ def _norm(x: Tensor, order: float) -> Tensor:
 
 
 def _product(x: Tensor, factor: Tensor | None, found_inf: Tensor | None) -> Tensor:
-    product = x.to(torch.float32, copy=True)
+    product = x.to(x.device, torch.float32, copy=True)  # 2.7.1 drops `copy` without a device.
     _multiply([product], factor, found_inf)
     return product
 
