@@ -60,6 +60,7 @@ foreach_supported_types: list[list[Any]] = [
     _foreach_utils._foreach_supported_types,
     sys.modules[torch.optim.Optimizer.__module__]._foreach_supported_types,
 ]
+nn_bindings = torch._C._nn
 unflatten_dense_tensors = torch._utils._unflatten_dense_tensors
 
 ATTRIBUTES = {
@@ -79,7 +80,11 @@ ATTRIBUTES = {
         "_state_dict_hooks",
     ),
     "OptimizedModule": ("_orig_mod",),
-    "DistributedDataParallel": ("_comm_hooks", "_delay_all_reduce_params"),
+    "DistributedDataParallel": (
+        "_comm_hooks",
+        "_delay_all_reduce_params",
+        "_passing_sync_batchnorm_handle",
+    ),
     "Optimizer": ("_opt_called", "_optimizer_step_post_hooks", "_optimizer_step_pre_hooks"),
     "GradScaler": ("_get_scale_async", "_per_optimizer_states"),
     "torch.autograd.forward_ad": ("_current_level",),

@@ -10,7 +10,18 @@ import apex_adapt
 from apex_adapt import amp
 from apex_adapt._bench.update import large, small
 
-from . import accelerator, dropin, iteration, layers, memory, results, trainers, update, watching
+from . import (
+    accelerator,
+    dropin,
+    iteration,
+    layers,
+    memory,
+    results,
+    trainers,
+    update,
+    watching,
+    zoo,
+)
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
@@ -18,7 +29,7 @@ BENCHMARKS = {
         *(large, small, update.step, update.scaling),
         *(iteration.real_model, iteration.against_fp32, memory.peak_in_step, memory.long_run),
         *(layers.layers, layers.layers_compiled, layers.layer_calls, layers.cross_entropy_memory),
-        *(watching.overhead, watching.large_report, dropin.dropin),
+        *(watching.overhead, watching.large_report, dropin.dropin, zoo.zoo_names),
     )
 }
 DEFAULT = list(BENCHMARKS)

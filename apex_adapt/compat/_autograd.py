@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import enum
+from functools import wraps
+from itertools import compress
 from typing import Any, Callable
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
 from .. import layers
 from ..layers._dense import _MLP_ACTIVATIONS
@@ -14,8 +17,34 @@ from ..layers._dense import _MLP_ACTIVATIONS
 
 def _function(name: str, function: Callable[..., Tensor]) -> Any:
     """The layers have their own autograd. Megatron reads `forward` for its arguments' names."""
-    methods = dict.fromkeys(["apply", "forward"], staticmethod(function))
-    return type(name, (), {**methods, "__module__": __name__})
+
+    @wraps(function)
+    def forward(*args: Any, **kwargs: Any) -> Tensor:
+        if args and isinstance(args[0], FunctionCtx):
+            return _forward_for_another(function, *args)
+        return function(*args, **kwargs)
+
+    methods = {"apply": function, "forward": forward, "backward": _backward_for_another}
+    members = {key: staticmethod(method) for key, method in methods.items()}
+    return type(name, (), {**members, "__module__": __name__})
+
+
+def _forward_for_another(function: Callable[..., Tensor], ctx: Any, *args: Any) -> Tensor:
+    """The forward half of a script's own autograd Function, which delegates both halves."""
+    ctx.layer_inputs = [
+        x.detach().requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x for x in args
+    ]
+    with torch.enable_grad():
+        ctx.layer_output = function(*ctx.layer_inputs)
+    return ctx.layer_output.detach()
+
+
+def _backward_for_another(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+    needs = [isinstance(x, Tensor) and x.requires_grad for x in ctx.layer_inputs]
+    leaves = list(compress(ctx.layer_inputs, needs))
+    # The graph is kept for a second backward pass, and is freed with `ctx`.
+    grads = iter(torch.autograd.grad(ctx.layer_output, leaves, grad_output, retain_graph=True))
+    return tuple(next(grads) if is_needed else None for is_needed in needs)
 
 
 def _fast_layer_norm(

@@ -6,7 +6,7 @@ import warnings
 from typing import Any, ClassVar
 
 from . import _ranges
-from ._engine import FusedOptimizer
+from ._engine import FusedOptimizer, steps_on_engine
 
 
 class BuiltInOptimizer(FusedOptimizer):
@@ -16,6 +16,12 @@ class BuiltInOptimizer(FusedOptimizer):
     def check_group(self, group: dict[str, Any]) -> None:
         super().check_group(group)
         name = type(self).__name__
+        if hasattr(self, "_group_step") and steps_on_engine(type(self)):
+            raise TypeError(
+                f"{name} defines _group_step, which apex-adapt's step never calls: it updates all "
+                "groups at once. Write the update as an optimizers.Rule, or give the class a step "
+                "of its own that calls _group_step (see docs/ascend-code.md)."
+            )
         _ranges.check(name, {key: group[key] for key in self.defaults})
         for key in self._unsupported:
             if group.get(key):

@@ -127,3 +127,15 @@ def test_apex_c_flattens_into_one_tensor_and_back_into_views():
     first, _ = extension.unflatten(flat, tensors)
     flat += 1
     assert first.equal(tensors[0] + 1)
+
+
+def test_a_scripts_own_function_can_delegate_both_halves(apex):
+    class Delegating(torch.autograd.Function):
+        forward = staticmethod(apex.mlp.MlpFunction.forward)
+        backward = staticmethod(apex.mlp.MlpFunction.backward)
+
+    net, x = apex.mlp.MLP([4, 3, 2], activation="sigmoid"), torch.randn(5, 4)
+    net.biases[0].requires_grad_(False)
+    leaves = [x.requires_grad_(), *net.weights, net.biases[1]]
+    delegated = Delegating.apply(net.bias, net.activation, x, *net.weights, *net.biases)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), leaves) for y in (delegated, net(x))))

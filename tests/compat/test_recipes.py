@@ -288,3 +288,12 @@ def test_an_fp16_wrapper_replaces_each_groups_parameters_as_deepspeeds_does(apex
         oracle.step()
     torch.testing.assert_close(flat, apex_C.flatten(list(plain.parameters())))
     assert apex.amp.__path__ == []
+
+
+def test_an_override_of_group_step_that_would_never_run_is_refused(apex):
+    class Overriding(apex.optimizers.NpuFusedAdam):
+        def _group_step(self, group_index):
+            pass
+
+    with pytest.raises(TypeError, match="Overriding defines _group_step"):
+        Overriding(Dot().parameters())

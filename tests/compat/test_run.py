@@ -56,6 +56,12 @@ def test_each_redirection_works_beside_another_apex_and_sitecustomize(tmp_path):
     assert (" passed" in result.stdout, result.stderr) == (True, NOTICE)
 
 
+def test_what_ascend_scripts_take_for_granted_is_there():
+    pytest_words = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "--noconftest"]
+    words = [COMMAND, "run", "--profile=cpu", *pytest_words, SCRIPTS / "ascend_names.py"]
+    assert " passed" in execute(*words, CUDA_VISIBLE_DEVICES="").stdout
+
+
 def test_a_script_for_cuda_trains_under_torchrun():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from ...dispatch import ProfileError
 from .._importer import install
-from . import _arguments, _metadata, _namespaces
+from . import _arguments, _leniency, _metadata, _namespaces, _profiling, _torch_npu
 from ._audience import script_packages
 from ._target import Target
 
@@ -26,7 +26,9 @@ def redirect(target: Target, module: str | None = None) -> None:
         install()
         _metadata.install()
         _arguments.redirect(target)
-        _namespaces.redirect(target)
+        _leniency.redirect(target)
+        _profiling.redirect(target)
+        _namespaces.redirect(target, npu=_torch_npu.redirect(target))
     elif target.device_type != _active.device_type:
         raise ProfileError(
             f"this process descends from an `apex-adapt run` on profile {_active.profile}, and "

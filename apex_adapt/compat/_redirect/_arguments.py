@@ -17,6 +17,7 @@ from torch.utils._device import _device_constructors
 
 from ._audience import Caller, caller, show
 from ._target import Target
+from ._vendor import TypeName, sees
 
 _Rule = Callable[[Any], Any]
 
@@ -55,7 +56,7 @@ def rewriting(function: Any, **rules: _Rule | tuple[int, _Rule]) -> Any:
     return rewritten
 
 
-def _patch(owner: Any, name: str, **rules: _Rule | tuple[int, _Rule]) -> None:
+def patch(owner: Any, name: str, **rules: _Rule | tuple[int, _Rule]) -> None:
     original = getattr(owner, name)
     patched = rewriting(original, **rules)
     if owner is torch:  # where pickle must look for it
@@ -74,19 +75,19 @@ def _redirect_factories(target: Target) -> None:
     known = {function.__name__: function for function in _device_constructors()}
     names = [name for name in known if known[name] is getattr(torch, name, None)]
     for name in (*names, *_OTHER_FACTORIES.split()):
-        _patch(torch, name, **rules)
+        patch(torch, name, **rules)
     for name in _TENSOR_FACTORIES.split():
-        _patch(Tensor, name, **rules)
-    _patch(torch, "set_default_device", device=(0, target.device))
-    _patch(torch, "set_default_tensor_type", t=(0, target.tensor_type))
+        patch(Tensor, name, **rules)
+    patch(torch, "set_default_device", device=(0, target.device))
+    patch(torch, "set_default_tensor_type", t=(0, target.tensor_type))
 
 
 def _redirect_moves(target: Target) -> None:
-    _patch(Tensor, "to", device=(1, target.device))
-    _patch(nn.Module, "to", device=(1, target.device))
-    _patch(Tensor, "type", dtype=(1, target.tensor_type))
+    patch(Tensor, "to", device=(1, target.device))
+    patch(nn.Module, "to", device=(1, target.device))
+    Tensor.type = _type_method(target)  # type: ignore[method-assign]
     if hasattr(torch.jit, "load"):
-        _patch(torch.jit, "load", map_location=(1, target.device))
+        patch(torch.jit, "load", map_location=(1, target.device))
 
     def move(self: Any, device: Any = None, non_blocking: bool = False, **options: Any) -> Any:
         return self.to(target.card(device), non_blocking=non_blocking, **options)
@@ -113,12 +114,29 @@ def _redirect_moves(target: Target) -> None:
         Tensor.record_stream = lambda self, s: None  # type: ignore[method-assign]
 
 
+def _type_method(target: Target) -> Any:
+    original = Tensor.type
+
+    @functools.wraps(original, updated=())
+    def type(self: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if dtype is not None:
+            return original(self, target.tensor_type(dtype), *args, **kwargs)
+        name, frame = original(self), sys._getframe(1)
+        is_on_target = self.device.type == target.device_type and not self.is_sparse
+        if is_on_target and caller(frame) is Caller.SCRIPT:
+            return TypeName.of(name, frame)
+        return name
+
+    return type
+
+
 def _is_on(vendor: str, target: Target) -> property:
     truth = getattr(Tensor, f"is_{vendor}", None)
 
     def is_on(self: Tensor) -> bool:
-        if caller(sys._getframe(1)) is Caller.SCRIPT:
-            return self.device.type == target.device_type
+        frame = sys._getframe(1)
+        if caller(frame) is Caller.SCRIPT:
+            return self.device.type == target.device_type and sees(vendor, target, frame)
         return truth is not None and truth.__get__(self)
 
     return property(is_on)
@@ -164,7 +182,7 @@ def _redirect_mixed_precision(target: Target) -> None:
     torch.amp.GradScaler.__init__ = scaler  # type: ignore[method-assign]
     torch.autocast.__init__ = autocast  # type: ignore[method-assign]
     for name in ("custom_fwd", "custom_bwd"):
-        _patch(torch.amp, name, device_type=target.device)
+        patch(torch.amp, name, device_type=target.device)
 
     def is_autocast_enabled(device_type: str = "cuda") -> bool:
         return torch.is_autocast_enabled(target.device(device_type))
@@ -190,11 +208,11 @@ def _redirect_distributed(target: Target) -> None:
         return None if target.is_cpu or given is None else list(map(target.device, given))
 
     for module in (dist, dist.distributed_c10d):
-        _patch(module, "init_process_group", backend=(0, target.backend), device_id=card)
-        _patch(module, "new_group", backend=(2, target.backend), device_id=card)
-        _patch(module, "barrier", device_ids=(2, cards))
-    _patch(dist.device_mesh, "init_device_mesh", device_type=(0, target.device))
+        patch(module, "init_process_group", backend=(0, target.backend), device_id=card)
+        patch(module, "new_group", backend=(2, target.backend), device_id=card)
+        patch(module, "barrier", device_ids=(2, cards))
+    patch(dist.device_mesh, "init_device_mesh", device_type=(0, target.device))
     libraries = dict.fromkeys(["is_nccl_available", "is_hccl_available"], lambda: True)
     show(dist, libraries, to=Caller.SCRIPT)
     wrapper = nn.parallel.DistributedDataParallel
-    _patch(wrapper, "__init__", device_ids=(2, cards), output_device=(3, card))
+    patch(wrapper, "__init__", device_ids=(2, cards), output_device=(3, card))

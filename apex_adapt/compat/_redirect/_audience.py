@@ -49,7 +49,11 @@ def _classify(module: str | None, file: str) -> Caller:
 
 def show(module: ModuleType, replacements: Mapping[str, Any], to: Caller) -> None:
     """Replaces attributes of `module`, for callers of rank `to` and above."""
-    members = {name: _Shown(name, value, to) for name, value in replacements.items()}
+    add_to_class(module, **{name: _Shown(name, value, to) for name, value in replacements.items()})
+
+
+def add_to_class(module: ModuleType, /, **members: Any) -> None:
+    """Gives `module` a class of its own, on which descriptors and special methods work."""
     module.__class__ = type("module", (type(module),), members)
 
 

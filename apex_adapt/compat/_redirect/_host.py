@@ -8,7 +8,7 @@ import time
 from contextlib import ContextDecorator
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Iterator
 
 import torch
 from torch import Tensor
@@ -45,6 +45,19 @@ class _Stream(_Context):
 
     def query(self) -> bool:
         return True
+
+
+class _EveryCard:
+    """The host's one generator, at any card's index."""
+
+    def __getitem__(self, card: int) -> torch.Generator:
+        return torch.default_generator
+
+    def __len__(self) -> int:
+        return _device_count()
+
+    def __iter__(self) -> Iterator[torch.Generator]:
+        return iter([torch.default_generator] * len(self))
 
 
 def _device_count() -> int:
@@ -97,6 +110,7 @@ MEMBERS: dict[str, Any] = {
     **{f"max_memory_{kind}": _peak_resident_bytes for kind in _KINDS_OF_MEMORY},
     "Event": _Event,
     "current_device": lambda: 0,
+    "default_generators": _EveryCard(),
     "device_count": _device_count,
     "get_device_capability": lambda device=None: (0, 0),
     "get_device_name": lambda device=None: "cpu",

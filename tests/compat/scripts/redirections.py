@@ -30,12 +30,9 @@ def test_a_library_finds_no_torch_npu_before_the_script_imports_it():
     assert as_library("answer = hasattr(torch, 'npu')") is False
     with pytest.raises(ModuleNotFoundError):
         as_library("import torch_npu")
-    import torch_npu
     from torch_npu.contrib import transfer_to_npu  # noqa: F401
 
     assert as_library("import torch_npu; answer = torch_npu.npu") is torch.npu
-    with pytest.raises(AttributeError, match=r"torch_npu\.npu_iou exists only on an NPU"):
-        torch_npu.npu_iou()
 
 
 def test_the_stand_in_for_torch_npu_hides_no_gpu_from_our_backend(monkeypatch):

@@ -21,7 +21,7 @@ def worker(rank, world_size, store):
     dist.init_process_group("hccl", f"file://{store}", rank=rank, world_size=world_size)
     torch.manual_seed(0)
 
-    model = nn.Sequential(nn.Linear(8, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 2)).npu()
+    model = nn.Sequential(nn.Linear(8, 32), nn.SyncBatchNorm(32), nn.ReLU(), nn.Linear(32, 2)).npu()
     optimizer = apex.optimizers.NpuFusedSGD(model.parameters(), lr=0.2, momentum=0.9)
     model, optimizer = amp.initialize(
         model, optimizer, opt_level="O2", loss_scale="128", combine_grad=True
@@ -34,7 +34,7 @@ def worker(rank, world_size, store):
         with torch.npu.stream(torch.npu.Stream()):
             torch.npu.current_stream().synchronize()
         x, y = torch_npu.npu_format_cast(inputs.npu(), 2), labels.to(device, non_blocking=True)
-        loss = nn.functional.cross_entropy(model(x), y.long())
+        loss = nn.functional.cross_entropy(model(x), y)
         optimizer.zero_grad()
         with amp.scale_loss(loss, optimizer) as scaled_loss:
             scaled_loss.backward()
@@ -43,6 +43,9 @@ def worker(rank, world_size, store):
         torch.npu.synchronize()
         if rank == 0:
             print(f"loss {loss.item():.4f} on {loss.device.type}")
+    statistics = [torch.empty(32, device=device) for _ in range(world_size)]
+    dist.all_gather(statistics, model.module[1].running_mean)
+    assert statistics[0].equal(statistics[-1])
     dist.destroy_process_group()
 
 
