@@ -1,10 +1,28 @@
 import json
+import os
 
 import pytest
 import torch
 
 import apex_adapt
 from apex_adapt import amp
+
+
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run the slow matrices")
+
+
+def pytest_configure(config):
+    # The suites that run in another environment are started by a test, and inherit the choice.
+    if config.getoption("exhaustive"):
+        os.environ["APEX_ADAPT_TEST_EXHAUSTIVE"] = "1"
+
+
+def pytest_collection_modifyitems(config, items):
+    if not os.environ.get("APEX_ADAPT_TEST_EXHAUSTIVE"):
+        slow = [item for item in items if item.get_closest_marker("exhaustive")]
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
 
 
 @pytest.fixture(autouse=True)
