@@ -13,6 +13,7 @@ from ..amp import _optimizer, _state
 from ..amp._options import Options
 from ..combine._ranks import has_peers
 from ..gradients._gradients import Phase
+from . import _own_optimizer  # noqa: F401  # Ascend's share of the names
 from ._extend import extends_its_base
 from ._handle import AmpHandle
 from ._scaler import LossScalers

@@ -117,6 +117,10 @@ class Combined:
         self._rows.masters.show(as_plain_tensors=True)
         return self._by_kind(FlatBuffers.spans, None if of_model else buffers, buffers)
 
+    def cover(self, rows: Sequence[int]) -> tuple[list[Tensor], list[Tensor]]:
+        """The parts of the buffers that hold these rows' parameters, and their gradients."""
+        return self._flat_params().buffers.cover(rows), self._views.layout.buffers.cover(rows)
+
     def _by_kind(
         self,
         pick: Callable[[FlatBuffers, Sequence[int]], list[Tensor]],

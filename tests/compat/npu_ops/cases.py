@@ -29,6 +29,17 @@ def _rms(x, gamma, eps):
     return x * (x.square().mean(axes, keepdim=True) + eps).rsqrt() * gamma
 
 
+def _rotary(x, cos, sin, mode="half"):
+    """As a product with the matrix that takes each pair (a, b) to (-b, a)."""
+    quarter_turn, pairs = tensor([[0.0, 1], [-1, 0]]), torch.eye(x.shape[-1] // 2)
+    turn = quarter_turn.kron(pairs) if mode == "half" else pairs.kron(quarter_turn)
+    return x * cos + x @ turn * sin
+
+
+def _rotary_case(table_shape, *mode):
+    return Case("npu_rotary_mul", lambda: (randn(2, 3, 5, 8), *randn(2, *table_shape), *mode), _rotary)
+
+
 def _one_hot(labels, axis, depth, on, off):
     rows = [[on if label == k else off for k in range(depth)] for label in labels.tolist()]
     return tensor(rows)
@@ -49,6 +60,7 @@ def _boxes(*rows):
     return tensor(rows, dtype=torch.float32)
 
 
+ROTARY_TABLES = [(1, 1, 5, 8), (2, 1, 5, 8), (1, 3, 1, 8), (2, 3, 1, 8), (2, 1, 1, 8)]
 _ROIS = ((1, 2, 3, 4), (3, 4, 5, 6))
 
 CASES = [
@@ -108,6 +120,32 @@ CASES = [
         lambda: (randn(2, 3, 8), randn(3, 8), 0.1),
         lambda *arguments: (_rms(*arguments), None),
     ),
+    Case(
+        "npu_gemma_rms_norm",
+        lambda: (randn(3, 8), randn(8), 0.1),
+        lambda x, gamma, eps: (_rms(x, 1 + gamma, eps), None),
+    ),
+    Case(
+        "npu_add_rms_norm",
+        lambda: (randn(2, 3, 8), randn(2, 3, 8), randn(8), 0.1),
+        lambda a, b, gamma, eps: (_rms(a + b, gamma, eps), None, a + b),
+    ),
+    Case(
+        "npu_add_layer_norm",
+        lambda: (randn(3, 8), randn(3, 8), randn(8), randn(8), 0.1, True),
+        lambda a, b, *rest: (F.layer_norm(a + b, [8], *rest[:3]), None, None, a + b),
+    ),
+    Case("npu_swiglu", lambda: (randn(3, 8),), lambda x: F.silu(x[:, :4]) * x[:, 4:]),
+    Case("npu_swiglu", lambda: (randn(4, 3), 0), lambda x, _: F.silu(x[:2]) * x[2:]),
+    Case(
+        "npu_geglu",
+        lambda: (randn(3, 8),),
+        lambda x: (x[:, :4] * F.gelu(x[:, 4:], approximate="tanh"), None),
+    ),
+    Case("npu_geglu", lambda: (randn(4, 3), 0, 0, True), lambda x, *_: (F.gelu(x[:2]) * x[2:], None)),
+    *map(_rotary_case, ROTARY_TABLES),
+    _rotary_case((2, 3, 5, 8)),
+    _rotary_case((1, 3, 1, 8), "interleave"),
     Case(
         "npu_scaled_masked_softmax",
         lambda: (randn(2, 3, 32, 32), _hidden(32, 32), 0.5),

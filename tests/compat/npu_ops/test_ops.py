@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from apex_adapt.compat._npu_ops import OPS
-from tests.compat.npu_ops.cases import CASES
+from tests.compat.npu_ops.cases import CASES, ROTARY_TABLES
 
 
 def as_tuple(result):
@@ -30,6 +30,35 @@ def test_an_op_and_its_gradients_follow_the_formula(case):
             options = {"retain_graph": True, "allow_unused": True, "materialize_grads": True}
             grads = [torch.autograd.grad(y, leaves, slope, **options) for y in (result, wanted)]
             assert_close(*grads, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("op", "layer"),
+    [
+        ("npu_add_rms_norm", "add_norm"),
+        ("npu_gemma_rms_norm", "norm"),
+        ("npu_geglu", "gated"),
+        ("npu_rms_norm", "norm"),
+        ("npu_scaled_masked_softmax", "softmax"),
+        ("npu_swiglu", "gated"),
+    ],
+)
+def test_a_language_models_op_runs_our_fused_layer(op, layer):
+    case = next(case for case in CASES if case.op == op)
+    with torch.profiler.profile() as profile:
+        OPS[op](*case.arguments())
+    assert f"apex_adapt::{layer}" in {event.name for event in profile.events()}
+
+
+@pytest.mark.parametrize("shape", ROTARY_TABLES)
+def test_rotary_tables_that_the_heads_share_take_the_fused_layer(shape):
+    x, (cos, sin) = torch.randn(2, 3, 5, 8).requires_grad_(), torch.randn(2, *shape)
+    fused = OPS["npu_rotary_mul"](x, cos, sin)
+    with torch.profiler.profile() as profile:
+        OPS["npu_rotary_mul"](x, cos, sin)
+    assert "apex_adapt::rotary_qk" in {event.name for event in profile.events()}
+    plain, slope = OPS["npu_rotary_mul"](x, cos.requires_grad_(), sin), torch.randn_like(x)
+    assert_close(*((y, *torch.autograd.grad(y, x, slope)) for y in (fused, plain)))
 
 
 def test_each_mask_of_a_strided_slice_is_about_one_entry():
