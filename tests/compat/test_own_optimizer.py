@@ -57,7 +57,9 @@ def build(kind):
 
 def loss(model, step):
     """Its gradients are exact in fp16. The third layer has none until the second step."""
-    used = [p for index, layer in enumerate(model) if step or index != 2 for p in layer.parameters()]
+    used = [
+        p for index, layer in enumerate(model) if step or index != 2 for p in layer.parameters()
+    ]
     return sum(p.float().sum() * (index + step) / 8 for index, p in enumerate(used))
 
 
@@ -78,9 +80,13 @@ def test_it_trains_skips_and_resumes(opt_level, persistent, profile_keys):
             loss(plain, step).backward()
             oracle.step()
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
-    for weight, master, twin in zip(model.parameters(), amp.master_params(optimizer), plain.parameters()):
+    for weight, master, twin in zip(
+        model.parameters(), amp.master_params(optimizer), plain.parameters()
+    ):
         assert weight.equal(master.to(weight.dtype))
-        torch.testing.assert_close(optimizer.state[master]["v"], oracle.state[twin]["momentum_buffer"])
+        torch.testing.assert_close(
+            optimizer.state[master]["v"], oracle.state[twin]["momentum_buffer"]
+        )
 
 
 def test_one_that_does_not_ask_for_buffers_is_told_how():

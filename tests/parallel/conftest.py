@@ -4,10 +4,13 @@ APEX_ADAPT_TEST_WORLD gives every world one size, such as 1 for a machine with o
 """
 
 import inspect
+import sys
 
 import pytest
 
 from tests.parallel.world import ONLY_SIZE, World
+
+collect_ignore = [] if "torch_npu" in sys.modules else ["test_on_npu.py"]
 
 
 @pytest.fixture(scope="package")

@@ -24,7 +24,9 @@ ONLY_SIZE = int(os.environ.get("APEX_ADAPT_TEST_WORLD", 0))
 
 # Forked from one warm process, a rank starts at once.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload([__name__, "torch._dynamo", "torch.distributed.fsdp"])
+_context.set_forkserver_preload(
+    ["tests.backends.npu.simulator.inherit", __name__, "torch._dynamo", "torch.distributed.fsdp"]
+)
 
 
 class World:

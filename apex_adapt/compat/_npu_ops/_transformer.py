@@ -15,8 +15,8 @@ __all__ = [
     "npu_gemma_rms_norm",
     "npu_rms_norm",
     "npu_rotary_mul",
-    "npu_swiglu",
     "npu_scaled_masked_softmax",
+    "npu_swiglu",
 ]
 
 
@@ -62,7 +62,9 @@ def npu_geglu(
 ) -> tuple[Tensor, None]:
     """Unlike `npu_swiglu`, it activates the second half by default. `approximate` 1 is tanh."""
     if approximate not in (0, 1):
-        raise ValueError(f"approximate must be 0 for the exact GELU or 1 for tanh; got {approximate}")
+        raise ValueError(
+            f"approximate must be 0 for the exact GELU or 1 for tanh; got {approximate}"
+        )
     left, right = input.chunk(2, dim)
     gate, up = (left, right) if activate_left else (right, left)
     return layers.geglu(gate, up, approximate="tanh" if approximate else "none"), None

@@ -37,7 +37,9 @@ def _rotary(x, cos, sin, mode="half"):
 
 
 def _rotary_case(table_shape, *mode):
-    return Case("npu_rotary_mul", lambda: (randn(2, 3, 5, 8), *randn(2, *table_shape), *mode), _rotary)
+    return Case(
+        "npu_rotary_mul", lambda: (randn(2, 3, 5, 8), *randn(2, *table_shape), *mode), _rotary
+    )
 
 
 def _one_hot(labels, axis, depth, on, off):
@@ -142,7 +144,9 @@ CASES = [
         lambda: (randn(3, 8),),
         lambda x: (x[:, :4] * F.gelu(x[:, 4:], approximate="tanh"), None),
     ),
-    Case("npu_geglu", lambda: (randn(4, 3), 0, 0, True), lambda x, *_: (F.gelu(x[:2]) * x[2:], None)),
+    Case(
+        "npu_geglu", lambda: (randn(4, 3), 0, 0, True), lambda x, *_: (F.gelu(x[:2]) * x[2:], None)
+    ),
     *map(_rotary_case, ROTARY_TABLES),
     _rotary_case((2, 3, 5, 8)),
     _rotary_case((1, 3, 1, 8), "interleave"),

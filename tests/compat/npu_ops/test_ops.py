@@ -5,9 +5,20 @@ import sys
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from apex_adapt.compat._npu_ops import OPS
 from tests.compat.npu_ops.cases import CASES, ROTARY_TABLES
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.names.add(op.name())
+        return op(*args, **kwargs or {})
 
 
 def as_tuple(result):
@@ -45,18 +56,18 @@ def test_an_op_and_its_gradients_follow_the_formula(case):
 )
 def test_a_language_models_op_runs_our_fused_layer(op, layer):
     case = next(case for case in CASES if case.op == op)
-    with torch.profiler.profile() as profile:
+    with Recorder() as recorder:
         OPS[op](*case.arguments())
-    assert f"apex_adapt::{layer}" in {event.name for event in profile.events()}
+    assert f"apex_adapt::{layer}" in recorder.names
 
 
 @pytest.mark.parametrize("shape", ROTARY_TABLES)
 def test_rotary_tables_that_the_heads_share_take_the_fused_layer(shape):
     x, (cos, sin) = torch.randn(2, 3, 5, 8).requires_grad_(), torch.randn(2, *shape)
     fused = OPS["npu_rotary_mul"](x, cos, sin)
-    with torch.profiler.profile() as profile:
+    with Recorder() as recorder:
         OPS["npu_rotary_mul"](x, cos, sin)
-    assert "apex_adapt::rotary_qk" in {event.name for event in profile.events()}
+    assert "apex_adapt::rotary_qk" in recorder.names
     plain, slope = OPS["npu_rotary_mul"](x, cos.requires_grad_(), sin), torch.randn_like(x)
     assert_close(*((y, *torch.autograd.grad(y, x, slope)) for y in (fused, plain)))
 

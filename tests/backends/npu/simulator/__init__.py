@@ -2,6 +2,7 @@
 
 `cann.py` stands in for CANN's libraries, whose kernels only log their launch. `device.py` then
 computes each op's values on the host, with the quirks and limits in `kernels.py`.
+`collectives.py` moves the data between ranks.
 """
 
 import os
@@ -16,6 +17,9 @@ CHIPS = {
     "950": "Ascend950PR_9599",
 }
 
+CHIP_VARIABLE = "APEX_ADAPT_SIMULATED_CHIP"
+"""Tells a child process, which imports `inherit`, what its parent simulates."""
+
 device = None
 """The `SimulatedDevice` of this process, once it has been started."""
 
@@ -24,6 +28,7 @@ def start(chip):
     """`chip` is a key of CHIPS, or a name for the runtime to report. One process has one chip."""
     global device
     assert "torch" not in sys.modules, "the runtime must be loaded before torch loads torch_npu"
+    os.environ[CHIP_VARIABLE] = chip
     os.environ["TASK_QUEUE_ENABLE"] = "0"  # launches are then logged in order, by the caller
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     runtime = cann.load()

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from . import kernels, layer_kernels  # noqa: F401
+from . import batch_norm_kernels, collectives, kernels, layer_kernels  # noqa: F401
 from .kernels import leaves
 
 _MOVES = {"copy_", "_to_copy", "clone", "fill_", "full", "new_full", "stack", "cat"}
@@ -72,9 +72,11 @@ class SimulatedDevice(TorchDispatchMode):
         if op.namespace == "apex_adapt" and _is_on_npu(args[0]):  # what it runs is simulated
             with torch.overrides.enable_reentrant_dispatch(), torch.no_grad(), self:
                 return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
-        computes = not (op.is_view or name in _COMPUTE_NOTHING or op.namespace == "c10d")
+        computes = not (op.is_view or name in _COMPUTE_NOTHING)
         if not (computes and any(map(_is_on_npu, leaves(*args, *kwargs.values())))):
             return op(*args, **kwargs)
+        if op.namespace == "c10d":
+            return self._run_collective(op, _by_name(op, args, kwargs))
 
         self._drain()
         given = _by_name(op, args, kwargs)
@@ -97,6 +99,16 @@ class SimulatedDevice(TorchDispatchMode):
             for target, source in zip(leaves(targets), leaves(sources)):
                 if torch.is_tensor(target) and torch.is_tensor(source) and target.numel():
                     self._store(target, source, computed=casts or name not in _MOVES)
+        return result
+
+    def _run_collective(self, op, given):
+        """It is complete on return, so a missing wait for its work does not show."""
+        host = {key: _to_host(value, copy=True) for key, value in given.items()}
+        collectives.run_on_host(op, host)
+        result = op(**given)
+        for target, source in zip(leaves(*given.values()), leaves(*host.values())):
+            if torch.is_tensor(target):
+                _to_host(target).copy_(source)
         return result
 
     def _store(self, target, value, computed):

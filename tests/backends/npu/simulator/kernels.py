@@ -23,7 +23,11 @@ class KernelError(RuntimeError):
 
 
 def leaves(*values):
-    return [x for value in values for x in (value if isinstance(value, (list, tuple)) else [value])]
+    return [x for value in values for x in (leaves(*value) if _is_list(value) else [value])]
+
+
+def _is_list(value):
+    return isinstance(value, (list, tuple))
 
 
 def run(device, op, arguments):
@@ -44,6 +48,9 @@ def run(device, op, arguments):
 
 def check_limits(device, name, arguments):
     check_dtypes(device, name, *arguments.values())
+    if name.startswith("_foreach_"):
+        on_chip = [x for x in leaves(*arguments.values()) if torch.is_tensor(x) and not x.is_cpu]
+        _require(all(map(_has_base_format, on_chip)), f"{name} takes no private format")
     if name in _LIMITS:
         _LIMITS[name](device, *arguments.values())
 
@@ -69,7 +76,11 @@ def _require_plain(tensors):
     )
     for x in tensors:
         _require(x.numel() and x.dim() <= 8 and x.is_contiguous(), "contiguous and not empty")
-        _require(torch.ops.npu.get_npu_format(x) in (0, 2, 30), "a base format")
+        _require(_has_base_format(x), "a base format")
+
+
+def _has_base_format(x):
+    return torch.ops.npu.get_npu_format(x) in (0, 2, 30)
 
 
 @_registers(_LIMITS, "masked_select", "nonzero", "_unique2")
@@ -103,7 +114,7 @@ def _unscale(device, grads, found_inf, inv_scale):
 @_registers(_LIMITS, "_fused_adamw_")
 def _adamw_limits(device, params, grads, means, variances, maxima, steps, *rest):
     _require(not device.first_generation, "aclnnApplyAdamWV2 is absent on the first generation")
-    for *row, step in zip(params, grads, means, variances, steps):
+    for *row, step in zip(params, grads, means, variances, maxima or variances, steps):
         _require_plain(row)
         _require(len({x.shape for x in row}) == 1 and row[0].dim(), "one shape, of 1 to 8 dims")
         _require(not step.is_cpu and step.dtype in (torch.float32, torch.int64), "a device step")
@@ -113,9 +124,12 @@ def _adamw_limits(device, params, grads, means, variances, maxima, steps, *rest)
 def _adamw_v2(device, params, grads, means, variances, maxima, steps, *options):
     """The binding drops `grad_scale` and `found_inf`, and narrows the options to fp32."""
     lr, beta1, beta2, decay, eps = torch.tensor(options[:5], dtype=torch.float32)
-    _require(not any(options[5:7]), "amsgrad and maximize are not simulated")
-    for *row, step in zip(params, grads, means, variances, steps):
-        _adamw(*row, beta1 ** step.item(), beta2 ** step.item(), lr, decay, beta1, beta2, eps)
+    amsgrad, maximize = options[5:7]
+    _require(not maximize, "maximize is not simulated")
+    _require(len(maxima) == len(params) or not amsgrad, "amsgrad needs the maxima")
+    for index, (*row, step) in enumerate(zip(params, grads, means, variances, steps)):
+        powers = beta1 ** step.item(), beta2 ** step.item()
+        _adamw(*row, *powers, lr, decay, beta1, beta2, eps, maxima[index] if amsgrad else None)
 
 
 @_registers(_KERNELS, "npu_apply_adam_w")
@@ -130,9 +144,11 @@ def _apply_adam_w(device, *arguments):
     )
 
 
-def _adamw(param, grad, mean, variance, power1, power2, lr, decay, beta1, beta2, eps):
+def _adamw(param, grad, mean, variance, power1, power2, lr, decay, beta1, beta2, eps, maximum=None):
     mean.copy_(beta1 * mean + (1 - beta1) * grad)
     variance.copy_(beta2 * variance + (1 - beta2) * grad * grad)
+    if maximum is not None:
+        variance = maximum.copy_(maximum.maximum(variance))
     direction = mean / (1 - power1) / ((variance / (1 - power2)).sqrt() + eps)
     param.copy_(param - lr * direction - lr * decay * param)
 

@@ -1,0 +1,47 @@
+"""What only an NPU asks of two ranks. tests/backends/npu/test_ranks.py runs it on the simulator."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch_npu
+from torch import nn
+
+import apex_adapt
+from apex_adapt import parallel
+from tests.backends.npu.on_device.twins import first_generation_only, later_generations_only
+from tests.parallel.test_sync_batchnorm import compare
+from tests.training import backward, build, initialize
+
+NZ = 29  # FRACTAL_NZ
+
+
+def test_each_rank_has_its_own_card_and_hccl_moves_the_data(rank):
+    assert (apex_adapt.device(), dist.get_backend()) == (torch.device("npu", rank), "hccl")
+    total = torch.full([3], rank + 1.0, device=apex_adapt.device())
+    dist.all_reduce(total)
+    assert total.tolist() == [3, 3, 3]
+
+
+@later_generations_only
+def test_a_sync_batch_norm_takes_bfloat16(rank):
+    compare(rank, (3, 2), dtype=torch.bfloat16)
+
+
+@first_generation_only
+@pytest.mark.parametrize("how", ["combine_ddp", "Reducer"])
+@pytest.mark.parametrize("opt_level", ["O1", "O2"])
+def test_a_weight_in_a_private_format_is_broadcast_and_averaged(rank, how, opt_level):
+    """A 910A gives such a format to every convolution's weight."""
+    model = nn.ParameterList(torch.full(shape, rank + 1.0) for shape in [(5, 7), (3,)]).npu()
+    model[0].data = torch_npu.npu_format_cast(model[0].data, NZ)
+    optimizer = build("FusedSGD", model.parameters(), lr=1, momentum=0, weight_decay=0)
+    initialize(model, optimizer, opt_level=opt_level, loss_scale=8, combine_ddp=how != "Reducer")
+    reducer = parallel.Reducer(model) if how == "Reducer" else None
+    for _ in range(2):
+        optimizer.zero_grad()
+        backward(sum(weight.float().sum() for weight in model) * (2 * rank + 1), optimizer)
+        if reducer:
+            reducer.reduce()
+        optimizer.step()
+    assert [weight.cpu().unique().item() for weight in model] == [1 - 2 * 2] * 2
+    assert torch_npu.get_npu_format(model[0]) == NZ
