@@ -8,12 +8,12 @@ from typing import Any, Sequence
 
 import torch
 
-from apex_adapt.dispatch import Table
+from apex_adapt.dispatch import Table, formats
 from apex_adapt.dispatch.rules import RULES
 
 # The codes and column orders of csrc_common/table.h.
 FLOAT_CODES = {torch.float32: 1, torch.float16: 2, torch.bfloat16: 3}
-_DTYPE_CODES = {**FLOAT_CODES, torch.int32: 1}
+_DTYPE_CODES = {**FLOAT_CODES, torch.int32: 1, torch.int16: 4, torch.int8: 5, torch.uint8: 6}
 _UPDATE_ROLES = ("param", "weight", "grad", "step")
 _ROLES = {
     "scale": ("x", "out", "addend"),
@@ -28,6 +28,8 @@ _ROLES = {
         for name, rule in RULES.items()
     },
 }
+_NARROW_ROLES = {name: ("param", "remainder", *_ROLES[name][2:]) for name in RULES}
+_SCALES_ROLES = {name: tuple(map(formats.scales_role, rule.slots)) for name, rule in RULES.items()}
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -51,10 +53,16 @@ def objection(op: str, table: Table) -> str | None:
     """Why raw pointers cannot serve `table`, or None."""
     if not table.dense:
         return "cannot take sparse tensors, tensor subclasses, gaps or strides that differ"
+    if table.places and "weight" in table:
+        return "has no kernel for narrow moments beside an fp32 master"
     for role, dtype in table.dtypes.items():
         valid: Sequence[torch.dtype] = _FLOATS
         if role == "step" or op == "count_steps":
             valid = [torch.int32]
+        elif role == "remainder":
+            valid = [torch.int16, torch.int8]
+        elif table.places and role not in _UPDATE_ROLES:
+            valid = [torch.float32, torch.bfloat16, torch.int8, torch.uint8]
         elif op in RULES and role not in _UPDATE_ROLES:
             valid = [torch.float32]
         if dtype not in valid:
@@ -66,15 +74,24 @@ def objection(op: str, table: Table) -> str | None:
     return None
 
 
-def describe(kernels: Any, op: str, table: Table) -> Any:
-    """`table` as the extension's own Table."""
-    columns = [
-        (_DTYPE_CODES[table.dtypes[role]], table.addresses(role)) if role in table else (0, None)
-        for role in _ROLES.get(op, ("x",))
-    ]
+def describe(kernels: Any, op: str, table: Table, groups: Sequence[Any] = ()) -> Any:
+    """`table` as the extension's own Table. An update rule needs its `groups` of options."""
+    columns = _columns(table, _NARROW_ROLES[op] if table.places else _ROLES.get(op, ("x",)))
     if op in RULES and RULES[op].by_channel:
         columns.append((_DTYPE_CODES[torch.int32], table.widths()))
-    return kernels.Table(table.lengths, table.groups, columns)
+    rows = kernels.Table(table.lengths, table.groups, columns)
+    if table.places:
+        floors = [*map(RULES[op].floor, groups)]
+        rows.narrow(table.packed_places, _columns(table, _SCALES_ROLES[op]), floors)
+    return rows
+
+
+def _columns(table: Table, roles: Sequence[str]) -> list[tuple[int, Sequence[int] | None]]:
+    dtypes = table.dtypes
+    return [
+        (_DTYPE_CODES[dtypes[role]], table.addresses(role)) if role in dtypes else (0, None)
+        for role in roles
+    ]
 
 
 def mark_written(op: str, table: Table) -> None:

@@ -57,7 +57,8 @@ class Walker {
     if (api_->major != 1 || !api_->view_of) throw py::attribute_error("another DLPack version");
   }
 
-  // Returns (addresses, layout) as bytes, or None if some tensor is not plain strided memory.
+  // Returns (addresses, layout) as bytes, or None if some tensor is not plain strided memory, or
+  // has lost some of that.
   py::object survey(const py::list& tensors) const {
     const size_t count = tensors.size();
     PyObject** items = PySequence_Fast_ITEMS(tensors.ptr());
@@ -70,7 +71,7 @@ class Walker {
       if (knows_bodies_ && i + 3 < count) fetch_storage(items[i + 3], known);
       DLTensor view;
       if (!is_local_tensor(Py_TYPE(items[i]), known) || api_->view_of(items[i], &view) != 0 ||
-          is_lazy(items[i], view)) {
+          is_lazy(items[i], view) || !is_backed(items[i], view)) {
         PyErr_Clear();
         return py::none();
       }
@@ -104,22 +105,53 @@ class Walker {
     return size == 1 && (view.dtype & 0xff) == kFloatCode && tensor.attr("is_neg")().cast<bool>();
   }
 
-  // The last link of the chain. A wrong guess at where the storage is costs only the gain.
+  // Whether the storage reaches to the tensor's last element.
+  bool is_backed(py::handle tensor, const DLTensor& view) const {
+    int64_t last = 0;
+    for (int dim = 0; dim < view.ndim; ++dim) {
+      if (view.shape[dim] == 0) return true;
+      last += (view.shape[dim] - 1) * view.strides[dim];
+    }
+    const Memory memory = knows_bodies_ ? peek_at_storage(tensor.ptr()) : ask_for_storage(tensor);
+    const uintptr_t start = reinterpret_cast<uintptr_t>(view.data) + view.byte_offset;
+    return start + (last + 1) * (view.dtype >> 8 & 0xff) / 8 <= memory.first + memory.second;
+  }
+
+  using Memory = std::pair<uintptr_t, uintptr_t>;  // an address, and the bytes from there
+
+  static Memory ask_for_storage(py::handle tensor) {
+    const py::object storage = tensor.attr("untyped_storage")();
+    return {storage.attr("data_ptr")().cast<uintptr_t>(), storage.attr("nbytes")().cast<uintptr_t>()};
+  }
+
+  // The same, from where torch keeps it. That is trusted only after `can_peek_at`.
+  static const uintptr_t* storage_of(const PyObject* item) {
+    return reinterpret_cast<const uintptr_t* const*>(body_of(item))[2];
+  }
+
+  static Memory peek_at_storage(const PyObject* item) {
+    return {storage_of(item)[2], storage_of(item)[6]};
+  }
+
+  // The last link of the chain.
   void fetch_storage(const PyObject* item, const PyTypeObject* known) const {
     const PyTypeObject* type = Py_TYPE(item);
     if (type != known && type != reinterpret_cast<PyTypeObject*>(tensor_type_.ptr())) return;
-    const char* storage = reinterpret_cast<const char* const*>(body_of(item))[2];
-    __builtin_prefetch(storage + 16);
-    __builtin_prefetch(storage + 64);
+    __builtin_prefetch(storage_of(item) + 2);
+    __builtin_prefetch(storage_of(item) + 8);
   }
 
-  static bool has_its_body_first(const py::object& tensor) {
-    return tensor.attr("_cdata").cast<uintptr_t>() == body_of(tensor.ptr());
+  // Checks each link against what Python says, before it follows that link.
+  static bool can_peek_at(const py::object& tensor) {
+    const auto storage = tensor.attr("untyped_storage")().attr("_cdata").cast<uintptr_t>();
+    return tensor.attr("_cdata").cast<uintptr_t>() == body_of(tensor.ptr()) &&
+           storage == reinterpret_cast<uintptr_t>(storage_of(tensor.ptr())) &&
+           peek_at_storage(tensor.ptr()) == ask_for_storage(tensor);
   }
 
   py::object to_local_ = py::reinterpret_steal<py::object>(PyUnicode_InternFromString("to_local"));
   py::type tensor_type_;
-  const bool knows_bodies_ = has_its_body_first(tensor_type_());
+  const bool knows_bodies_ = can_peek_at(tensor_type_(123));
   const ExchangeApi* api_;
 };
 

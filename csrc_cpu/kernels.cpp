@@ -1,7 +1,7 @@
 // The kernels, compiled once per instruction set with ISA naming it.
 #include "csrc_cpu/kernels.h"
 
-#include "csrc_cpu/lanes.h"
+#include "csrc_cpu/state.h"
 
 namespace apex_adapt::cpu {
 namespace {
@@ -20,16 +20,6 @@ class FiniteCheck {
  private:
   Words bits_{};
 };
-
-APEX_INLINE Floats rounded(Floats x, Dtype dtype) {
-  if (dtype == Dtype::float32) return x;
-  return dtype == Dtype::float16 ? from_float16(to_float16(x)) : from_bfloat16(to_bfloat16(x));
-}
-
-APEX_INLINE Floats load_param(Lanes lanes, Array param, Array weight) {
-  const Floats p = lanes.load(param);
-  return weight ? adopt(p, rounded(p, weight.dtype), lanes.load(weight)) : p;
-}
 
 bool scale(const Chunk& chunk, float factor) {
   const Array in = chunk.spans[kIn], addend = chunk.spans[kAddend];
@@ -72,71 +62,32 @@ void adopt_weights(const Chunk& chunk) {
         [&](Lanes lanes) LAMBDA_INLINE { lanes.store(param, load_param(lanes, param, weight)); });
 }
 
-// A rule and its chunk, as local copies that no store can alias.
-template <class Rule>
-struct Operands {
-  const Rule rule;
-  const Array param, weight, grad;
-  void* state[Rule::kSlots];
-
-  APEX_INLINE Operands(const Chunk& chunk, const Rule& shared)
-      : rule(shared),
-        param(chunk.spans[kParam]),
-        weight(chunk.spans[kWeight]),
-        grad(chunk.spans[kGrad]) {
-    for (int i = 0; i < Rule::kSlots; ++i) state[i] = chunk.spans[kFirstSlot + i].data;
-  }
-
-  // The processor's own prefetcher stops at each page.
-  APEX_INLINE void fetch_ahead(Lanes lanes, int64_t length) const {
-    const Lanes ahead{lanes.start + kAhead, kLanes};
-    if (ahead.start >= length) return;
-    ahead.prefetch(param);
-    ahead.prefetch(grad);
-    for (void* slot : state) {
-      if (slot) ahead.prefetch({slot, Dtype::float32});
-    }
-  }
-
-  APEX_INLINE void load_slots(Lanes lanes, Floats (&slots)[Rule::kSlots]) const {
-    for (int i = 0; i < Rule::kSlots; ++i) {
-      slots[i] = state[i] ? lanes.load({state[i], Dtype::float32}) : Floats{};
-    }
-  }
-};
-
-template <class Rule>
-void update(const Chunk& chunk, const Rule& rule, float factor) {
-  const Operands<Rule> x(chunk, rule);
-  sweep(chunk.length, [&](Lanes lanes) LAMBDA_INLINE {
-    x.fetch_ahead(lanes, chunk.length);
-    Floats p = load_param(lanes, x.param, x.weight), slots[Rule::kSlots];
-    x.load_slots(lanes, slots);
-    x.rule(p, lanes.load(x.grad) * factor, slots);
-    for (int i = 0; i < Rule::kSlots; ++i) {
-      if (x.state[i]) lanes.store({x.state[i], Dtype::float32}, slots[i]);
-    }
-    lanes.store(x.param, p);
-    if (x.weight) lanes.store(x.weight, p);
+// The rule is copied, so that no store can alias it.
+template <class Rule, class Part>
+void update(const Part& part, const Rule& shared, float factor) {
+  with_state<Rule>(part, [&](const auto& state) LAMBDA_INLINE {
+    const Rule rule = shared;
+    const float multiplier = factor;
+    state.rewrite(
+        [&](Floats& p, Floats g, auto& slots) LAMBDA_INLINE { rule(p, g * multiplier, slots); });
   });
 }
 
-template <class Rule>
-Sums measure(const Chunk& chunk, const Rule& rule, float factor) {
+template <class Rule, class Part>
+Sums measure(const Part& part, const Rule& rule, float factor) {
   Sums sums{};
   if constexpr (Rule::kSums > 0) {
-    const Operands<Rule> x(chunk, rule);
     Floats totals[Rule::kSums] = {};
-    sweep(chunk.length, [&](Lanes lanes) LAMBDA_INLINE {
-      x.fetch_ahead(lanes, chunk.length);
-      Floats slots[Rule::kSlots], terms[Rule::kSums];
-      x.load_slots(lanes, slots);
-      x.rule.terms(load_param(lanes, x.param, x.weight), lanes.load(x.grad) * factor, slots, terms);
-      for (int i = 0; i < Rule::kSums; ++i) {
-        totals[i] = x.rule.norm().merge(totals[i], lanes.padded(terms[i]));
-      }
+    with_state<Rule>(part, [&](const auto& state) LAMBDA_INLINE {
+      state.read([&](Lanes lanes, Floats p, Floats g, auto& slots) LAMBDA_INLINE {
+        Floats terms[Rule::kSums];
+        rule.terms(p, g * factor, slots, terms);
+        for (int i = 0; i < Rule::kSums; ++i) {
+          totals[i] = rule.norm().merge(totals[i], lanes.padded(terms[i]));
+        }
+      });
     });
-    for (int i = 0; i < Rule::kSums; ++i) sums.values[i] = merge_lanes(totals[i], x.rule.norm());
+    for (int i = 0; i < Rule::kSums; ++i) sums.values[i] = merge_lanes(totals[i], rule.norm());
   }
   return sums;
 }
@@ -144,7 +95,11 @@ Sums measure(const Chunk& chunk, const Rule& rule, float factor) {
 // A constant, so that no code for this instruction set runs as the library loads.
 constexpr auto kRuleKernels = Rules::map<RuleKernels>([](auto tag) {
   using Rule = typename decltype(tag)::type;
-  return RuleKernels<Rule>{update<Rule>, measure<Rule>};
+  RuleKernels<Rule> kernels{{update<Rule, Chunk>, measure<Rule, Chunk>}, {}};
+  if constexpr (kTakesNarrow<Rule>) {
+    kernels.narrow = {update<Rule, NarrowChunk>, measure<Rule, NarrowChunk>};
+  }
+  return kernels;
 });
 
 }  // namespace

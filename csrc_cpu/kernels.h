@@ -1,6 +1,7 @@
 // What one instruction set provides: single-threaded kernels over one chunk of one row.
 #pragma once
 
+#include "csrc_common/narrow.h"
 #include "csrc_common/norm.h"
 #include "csrc_common/rules.h"
 #include "csrc_common/table.h"
@@ -23,15 +24,30 @@ struct Chunk {
   }
 };
 
+// The groups that start in one chunk of a row with narrow state. Addresses are the whole row's.
+struct NarrowChunk {
+  Grouping groups;
+  uint32_t first_group, end_group;
+  uint32_t key;  // the counter of the row's first element
+  float floor;
+  Array columns[kMaxColumns];
+  float* scales[kMaxSlots];
+};
+
 struct ChunkStats {
   float total;  // the merged terms of a Norm
   bool finite;
 };
 
+template <class Rule, class Part>
+struct PassKernels {
+  void (*update)(const Part&, const Rule&, float factor);
+  Sums (*measure)(const Part&, const Rule&, float factor);
+};
+
 template <class Rule>
-struct RuleKernels {
-  void (*update)(const Chunk&, const Rule&, float factor);
-  Sums (*measure)(const Chunk&, const Rule&, float factor);
+struct RuleKernels : PassKernels<Rule, Chunk> {
+  PassKernels<Rule, NarrowChunk> narrow;
 };
 
 struct Kernels {

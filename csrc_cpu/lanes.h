@@ -32,7 +32,25 @@ struct Lanes {
   APEX_INLINE Words load(const uint8_t* data) const { return widen(read<Bytes>(data)); }
   APEX_INLINE void store(float* data, Floats x) const { write(data, x); }
 
-  APEX_INLINE void prefetch(Array array) const { __builtin_prefetch((array + start).data); }
+  // The stored bits of any dtype, in the low end of each lane. An absent array takes no store.
+  APEX_INLINE Words load_bits(Array array) const {
+    const int64_t size = size_of_any(array.dtype);
+    if (size == 4) return read<Words>(array.data);
+    return size == 2 ? widen(read<Halves>(array.data)) : widen(read<Bytes>(array.data));
+  }
+
+  APEX_INLINE void store_bits(Array array, Words x) const {
+    if (!array) return;
+    const int64_t size = size_of_any(array.dtype);
+    if (size == 4) return write(array.data, x);
+    size == 2 ? write(array.data, low_halves(x)) : write(array.data, low_bytes(x));
+  }
+
+  // It may reach past the end of the array.
+  APEX_INLINE void prefetch(Array array) const {
+    const uintptr_t address = reinterpret_cast<uintptr_t>(array.data);
+    __builtin_prefetch(reinterpret_cast<void*>(address + start * size_of_any(array.dtype)));
+  }
 
   // x, with `padding` in the lanes beyond a tail.
   APEX_INLINE Floats padded(Floats x, float padding = 0) const {

@@ -86,12 +86,15 @@ APEX_INLINE Halves to_float16(Floats x) {
 
 #endif
 
-// GCC's own conversions take several shuffles on x86, and scalar code for bytes.
+// GCC's own conversions take several shuffles on x86, and scalar code for bytes. `narrow` needs
+// lanes that fit, where `low_halves` and `low_bytes` drop whatever is above.
 #if defined(ISA_AVX512)
 
 APEX_INLINE Words widen(Bytes x) { return (Words)_mm512_cvtepu8_epi32((__m128i)x); }
 APEX_INLINE Words widen(Halves x) { return (Words)_mm512_cvtepu16_epi32((__m256i)x); }
 APEX_INLINE Halves narrow(Words x) { return (Halves)_mm512_cvtepi32_epi16((__m512i)x); }
+APEX_INLINE Halves low_halves(Words x) { return narrow(x); }
+APEX_INLINE Bytes low_bytes(Words x) { return (Bytes)_mm512_cvtepi32_epi8((__m512i)x); }
 
 #elif defined(ISA_AVX2)
 
@@ -102,14 +105,38 @@ APEX_INLINE Halves narrow(Words x) {
   return (Halves)_mm_packus_epi32(_mm256_castsi256_si128(words),
                                   _mm256_extracti128_si256(words, 1));
 }
+APEX_INLINE Halves low_halves(Words x) { return narrow(x & 0xffff); }
+APEX_INLINE Bytes low_bytes(Words x) {
+  const __m128i halves = (__m128i)narrow(x & 0xff);
+  return (Bytes)_mm_cvtsi128_si64(_mm_packus_epi16(halves, halves));
+}
 
 #else
 
 APEX_INLINE Words widen(Bytes x) { return __builtin_convertvector(x, Words); }
 APEX_INLINE Words widen(Halves x) { return __builtin_convertvector(x, Words); }
 APEX_INLINE Halves narrow(Words x) { return __builtin_convertvector(x, Halves); }
+APEX_INLINE Halves low_halves(Words x) { return narrow(x); }
+APEX_INLINE Bytes low_bytes(Words x) { return __builtin_convertvector(x, Bytes); }
 
 #endif
+
+APEX_INLINE Words lane_numbers() {
+  Words numbers{};
+  for (int i = 0; i < kLanes; ++i) numbers[i] = i;
+  return numbers;
+}
+
+// No lane may be negative or NaN. The bits of the others are in the order of their values.
+APEX_INLINE float largest_lane(Floats x) {
+  uint32_t bits[kLanes], most = 0;
+  memcpy(bits, &x, sizeof x);
+#pragma omp simd reduction(max : most)
+  for (int i = 0; i < kLanes; ++i) most = bits[i] > most ? bits[i] : most;
+  float result;
+  memcpy(&result, &most, sizeof result);
+  return result;
+}
 
 APEX_INLINE Floats from_bfloat16(Halves x) { return (Floats)(widen(x) << 16); }
 

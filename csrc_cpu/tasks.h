@@ -36,16 +36,16 @@ class Tasks {
   }
 
  private:
-  struct Place {
+  struct Start {
     int64_t row, start;
   };
 
-  Chunk chunk(Place place) const {
+  Chunk chunk(Start place) const {
     Chunk result{std::min(kChunk, table_.lengths[place.row] - place.start), {}};
     for (int i = 0; i < kMaxColumns; ++i) {
       const Column& column = table_.columns[i];
       if (column.dtype == Dtype::none) continue;
-      const uint64_t address = column.addresses[place.row] + place.start * size_of(column.dtype);
+      const uint64_t address = column.addresses[place.row] + place.start * size_of_any(column.dtype);
       result.spans[i] = {reinterpret_cast<void*>(address), column.dtype};
     }
     return result;
@@ -54,14 +54,14 @@ class Tasks {
   // The processor's own prefetcher needs a run-up, which small tensors are too short to give it.
   static void prefetch(const Chunk& chunk) {
     for (const Array& span : chunk.spans) {
-      const int64_t bytes = span ? std::min(chunk.length, kAhead) * size_of(span.dtype) : 0;
+      const int64_t bytes = span ? std::min(chunk.length, kAhead) * size_of_any(span.dtype) : 0;
       for (int64_t at = 0; at < bytes; at += 64)
         __builtin_prefetch(static_cast<char*>(span.data) + at);
     }
   }
 
   const Table& table_;
-  std::vector<Place> places_;
+  std::vector<Start> places_;
   int threads_;
 };
 

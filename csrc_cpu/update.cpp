@@ -12,6 +12,7 @@ class Passes {
   Passes(const Kernels& kernels, int threads, const Table& table,
          const std::vector<Numbers>& groups, float factor)
       : kernels_(kernels.rules), table_(table), tasks_(table, threads), factor_(factor) {
+    require_fit<Rule>(table);
     for (const Numbers& group : groups) {
       groups_.push_back(from_numbers<typename Rule::Options>(group));
     }
@@ -20,7 +21,9 @@ class Passes {
   void measure() const {
     std::vector<Sums> parts(tasks_.size());
     tasks_.run([&](size_t task, const Chunk& chunk) {
-      parts[task] = kernels_.measure(chunk, rule_of(tasks_.row(task)), factor_);
+      const Rule rule = rule_of(tasks_.row(task));
+      parts[task] = table_.places ? kernels_.narrow.measure(narrow_chunk(task), rule, factor_)
+                                  : kernels_.measure(chunk, rule, factor_);
     });
     size_t task = 0;
     for (int64_t row = 0; row < table_.rows; ++row) {
@@ -37,7 +40,9 @@ class Passes {
 
   void update() const {
     tasks_.run([&](size_t task, const Chunk& chunk) {
-      kernels_.update(chunk, rule_of(tasks_.row(task)), factor_);
+      const Rule rule = rule_of(tasks_.row(task));
+      table_.places ? kernels_.narrow.update(narrow_chunk(task), rule, factor_)
+                    : kernels_.update(chunk, rule, factor_);
     });
     if constexpr (Rule::kHasScalar) {
       for (int64_t row = 0; row < table_.rows; ++row) {
@@ -99,6 +104,23 @@ class Passes {
     return Rule(groups_[table_.groups[row]], tensor);
   }
 
+  NarrowChunk narrow_chunk(size_t task) const {
+    const int64_t row = tasks_.row(task), start = tasks_.index_in_row(task) * kChunk;
+    const RowPlace place = table_.places[row];
+    const Grouping groups(table_.lengths[row], place.width);
+    const uint32_t key = noise::key(place, *at<int32_t>(kStep, row));
+    const float floor = table_.floors[table_.groups[row]];
+    NarrowChunk chunk{groups, groups.before(start), groups.before(start + kChunk), key, floor, {}, {}};
+    for (int i = 0; i < kFirstSlot + Rule::kSlots; ++i) {
+      if (table_.columns[i].addresses) chunk.columns[i] = {at<void>(i, row), table_.columns[i].dtype};
+    }
+    for (int i = 0; i < Rule::kSlots; ++i) {
+      const uint64_t* addresses = table_.scales[i].addresses;
+      if (addresses) chunk.scales[i] = reinterpret_cast<float*>(addresses[row]);
+    }
+    return chunk;
+  }
+
   const RuleKernels<Rule>& kernels_;
   const Table& table_;
   const Tasks tasks_;
@@ -110,17 +132,13 @@ class Passes {
 template <class Visit>
 void each_window(const Table& table, int threads, Visit visit) {
   const int64_t enough = int64_t{threads} * 16 * kChunk;
-  for (Table window = table; window.lengths < table.lengths + table.rows;) {
-    const int64_t left = table.lengths + table.rows - window.lengths;
+  for (Table rest = table; rest.rows > 0;) {
+    Table window = rest;
     window.rows = 0;
-    for (int64_t size = 0; size < enough && window.rows < left;)
+    for (int64_t size = 0; size < enough && window.rows < rest.rows;)
       size += window.lengths[window.rows++];
     visit(window);
-    window.lengths += window.rows;
-    window.groups += window.rows;
-    for (Column& column : window.columns) {
-      if (column.addresses) column.addresses += window.rows;
-    }
+    rest.drop(window.rows);
   }
 }
 

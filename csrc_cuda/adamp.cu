@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kThreads, kResidentIfLarge)
   const RowChannels channels = channels_of(row);
   if (channels.width == 0) return;
 
-  const AdamP rule = shared_rule<AdamP, false>(row);
+  const AdamP rule = shared_rule<AdamP, false>(row, batch.group_of(row));
   const auto chunk = row.chunk(blockIdx.x);
   const float multiplier = factor ? *factor : 1;
   channels.each_piece(tile_of(row), [&](int64_t piece, int start, int length) {
@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kThreads, kResidentIfLarge)
   const RowChannels channels = channels_of(row);
   if (channels.width == 0) return;
 
-  const AdamP rule = shared_rule<AdamP, false>(row);
+  const AdamP rule = shared_rule<AdamP, false>(row, batch.group_of(row));
   const auto mine = channels.survey(rule, threadIdx.x, kThreads);
   auto& all = shared<RowChannels::Survey>();
   const auto merge = [](float value, Norm norm, float& result) {
@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(kThreads, kResidentIfLarge)
                         const float* skip) {
   if (is_set(skip)) return;
   const auto& row = batch.row_of(blockIdx.x);
-  AdamP rule = shared_rule<AdamP, false>(row);
+  AdamP rule = shared_rule<AdamP, false>(row, batch.group_of(row));
   const auto chunk = row.chunk(blockIdx.x);
   const float multiplier = factor ? *factor : 1;
 

@@ -2,6 +2,8 @@
 // graph captures them with the launch. Each block takes one chunk of one row.
 #pragma once
 
+#include <algorithm>
+
 #include "csrc_cuda/launch.cuh"
 #include "csrc_cuda/sweep.cuh"
 
@@ -15,7 +17,7 @@ APEX_INLINE int64_t chunks_in(int64_t length) { return divide_up(length, kChunk)
 struct NoExtra {};
 
 // A row carries its own dtypes and its own `Extra`, so one launch serves any mix of them.
-template <int kColumns, class Extra = NoExtra>
+template <int kColumns, class Extra = NoExtra, int kMostRows = kBatchBytes>
 struct Batch {
   struct Row : Extra {
     uint64_t addresses[kColumns];
@@ -37,7 +39,7 @@ struct Batch {
       return result;
     }
   };
-  static constexpr int kCapacity = kBatchBytes / sizeof(Row);
+  static constexpr int kCapacity = std::min<int>(kMostRows, kBatchBytes / sizeof(Row));
 
   int size = 0, blocks = 0;
   Row rows[kCapacity];
@@ -51,6 +53,8 @@ struct Batch {
     }
     return rows[low];
   }
+
+  __device__ __forceinline__ const Extra& group_of(const Row& row) const { return row; }
 
   // Packs the tables into as few batches as will hold them. `extras` has one entry per group.
   template <class Submit>
@@ -68,7 +72,6 @@ struct Batch {
     submit(batch);
   }
 
- private:
   void append(const Table& table, int64_t index, const Extra& extra) {
     Row& row = rows[size++] = {extra, {}, table.lengths[index], blocks, 0};
     for (int i = 0; i < kColumns; ++i) {

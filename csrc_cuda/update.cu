@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(kThreads, kResidentIfLarge)
                   const float* skip) {
   if (is_set(skip)) return;
   const auto& row = batch.row_of(blockIdx.x);
-  const Rule rule = shared_rule<Rule, true>(row);
+  const Rule rule = shared_rule<Rule, true>(row, batch.group_of(row));
   const float multiplier = factor ? *factor : 1;
   UpdateSweep<Rule>::run(row.chunk(blockIdx.x),
                          [&](const auto& chunk, auto& x) { apply(rule, multiplier, chunk, x); });
@@ -63,7 +63,8 @@ __global__ void scalar_kernel(const RuleBatch<Rule> __grid_constant__ batch, con
   const int index = blockIdx.x * kThreads + threadIdx.x;
   if (index >= batch.size || is_set(skip)) return;
   const auto& row = batch.rows[index];
-  per_row(row, RuleColumns<Rule>::kScalar).store(0, rule_of<Rule, true>(row).scalar());
+  const Rule rule = rule_of<Rule, true>(row, batch.group_of(row));
+  per_row(row, RuleColumns<Rule>::kScalar).store(0, rule.scalar());
 }
 
 template <class Rule>
@@ -71,33 +72,13 @@ __global__ void __launch_bounds__(kThreads, kResidentIfLarge)
     chunk_sums_kernel(const RuleBatch<Rule> __grid_constant__ batch, const float* factor,
                       float* partials) {
   const auto& row = batch.row_of(blockIdx.x);
-  const Rule rule = shared_rule<Rule, false>(row);
+  const Rule rule = shared_rule<Rule, false>(row, batch.group_of(row));
   const float multiplier = factor ? *factor : 1;
   Sums sums{};
   Sweep<kRead<Rule>, kColumnSet<>, 2, AnyLayout>::run(
       row.chunk(blockIdx.x),
       [&](const auto& chunk, auto& x) { add_terms(rule, multiplier, chunk, x, sums); });
-  for (int i = 0; i < Rule::kSums; ++i) {
-    const float total = merge_block(sums.values[i], rule.norm());
-    if (threadIdx.x == 0) partials[blockIdx.x * Rule::kSums + i] = total;
-    __syncthreads();
-  }
-}
-
-template <class Rule>
-__global__ void row_sums_kernel(const RuleBatch<Rule> __grid_constant__ batch,
-                                const float* partials) {
-  const auto& row = batch.rows[blockIdx.x];
-  const Norm norm = Rule(row.options, {}).norm();
-  for (int i = 0; i < Rule::kSums; ++i) {
-    double total = 0;
-    for (int64_t chunk = threadIdx.x; chunk < chunks_in(row.length); chunk += kThreads) {
-      total = norm.merge<double>(total, partials[(row.first_block + chunk) * Rule::kSums + i]);
-    }
-    total = merge_block(total, norm);
-    if (threadIdx.x == 0) per_row(row, RuleColumns<Rule>::kSums).store(i, total);
-    __syncthreads();
-  }
+  store_chunk_sums(rule, sums, partials);
 }
 
 __global__ void __launch_bounds__(kThreads, 4)
@@ -109,6 +90,14 @@ __global__ void __launch_bounds__(kThreads, 4)
 __global__ void count_kernel(const CounterBatch __grid_constant__ batch, const float* skip) {
   const int row = blockIdx.x * kThreads + threadIdx.x;
   if (row < batch.size && !is_set(skip)) ++*reinterpret_cast<int*>(batch.rows[row].addresses[kIn]);
+}
+
+Tables those(const Tables& tables, bool narrow) {
+  Tables found;
+  for (const Table* table : tables) {
+    if ((table->places != nullptr) == narrow) found.push_back(table);
+  }
+  return found;
 }
 
 }  // namespace
@@ -128,21 +117,25 @@ int64_t scratch_size(const std::string& rule, const Tables& tables) {
   return rule == AdamP::kName ? adamp_scratch(tables) : count_chunks(tables) * kMaxSums;
 }
 
-void measure(Stream stream, const std::string& rule, const Tables& tables, const Groups& groups,
+void measure(Stream stream, const std::string& rule, const Tables& given, const Groups& groups,
              const float* factor, float* scratch) {
+  const Tables narrow = those(given, true), tables = those(given, false);
+  if (!narrow.empty()) measure_narrow(stream, rule, narrow, groups, factor, scratch);
   Rules::with(rule, [&](auto tag) {
     using Rule = typename decltype(tag)::type;
     if constexpr (Rule::kSums > 0 && !Rule::kByChannel) {
       pack_rule<Rule>(tables, groups, [&](const RuleBatch<Rule>& batch) {
         launch(chunk_sums_kernel<Rule>, batch.blocks, stream, batch, factor, scratch);
-        launch(row_sums_kernel<Rule>, batch.size, stream, batch, scratch);
+        launch(row_sums_kernel<Rule, RuleBatch<Rule>>, batch.size, stream, batch, scratch);
       });
     }
   });
 }
 
-void update(Stream stream, const std::string& rule, const Tables& tables, const Groups& groups,
+void update(Stream stream, const std::string& rule, const Tables& given, const Groups& groups,
             const float* factor, const float* skip, float* scratch) {
+  const Tables narrow = those(given, true), tables = those(given, false);
+  if (!narrow.empty()) update_narrow(stream, rule, narrow, groups, factor, skip);
   Rules::with(rule, [&](auto tag) {
     using Rule = typename decltype(tag)::type;
     if constexpr (Rule::kByChannel) {

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from ..gradients._masters import Link, Masters, link_of
-from ..optimizers._plan import MASTER
+from ..optimizers._state import MASTER
 
 
 class _State(DefaultDict[Tensor, Any]):

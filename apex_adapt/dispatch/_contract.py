@@ -74,6 +74,9 @@ class Backend(LayerOps, Tracing):
     runs_torch_forms = False
     """Whether those two take any other rule as well, and call its `Rule.update`."""
 
+    takes_narrow_state = False
+    """Whether those two take a table with `places`, whose state is in one of `formats`."""
+
     def hardware(self) -> Mapping[str, object] | None:
         """The facts that a profile's `match` can test, or None if there is no such device."""
         return {}

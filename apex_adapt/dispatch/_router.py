@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import repeat
+from operator import attrgetter
 from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
 import torch
@@ -9,10 +11,13 @@ from torch import Tensor
 
 from ._column import Column
 from ._contract import Backend
-from ._runtime import Runtime, home_device, runtime
+from ._runtime import home_device, runtime
 from ._shards import Spread, join_norms, rows_by_spread
 from ._table import Selection, Table, select
+from .formats import Place
 from .rules import TORCH_RULE, Rule
+
+_layout_of = attrgetter("layout")
 
 
 class Launch(NamedTuple):
@@ -33,38 +38,49 @@ def place(scalar: Tensor | None, backend: Backend, device: torch.device) -> Tens
     return scalar.to(device)
 
 
+class _Routes(NamedTuple):
+    """How rows were sorted, and what for. It is replaced whole, so Ctrl-C cannot leave half."""
+
+    key: object
+    selections: Mapping[tuple[Backend, torch.device], list[Selection]]
+
+
 class Router:
     """One call site of an op. It sorts the rows and picks their backends once per layout.
 
-    Keep it between steps. It holds no tensor.
+    Keep it between steps. It holds no tensor. `places` has the rows whose state is narrow.
     """
 
-    def __init__(self, op: str, groups: Sequence[int | None] | None = None) -> None:
-        self._op = op
-        self._groups = groups
-        self._runtime: Runtime | None = None
-        self._roles: list[str] = []
-        self._layouts: list[object] = []
-        self._routes: dict[tuple[Backend, torch.device], list[Selection]] = {}
+    def __init__(
+        self,
+        op: str,
+        groups: Sequence[int | None] | None = None,
+        places: Mapping[int, Place] | None = None,
+    ) -> None:
+        self._op, self._groups, self._places = op, groups, places or {}
+        self._routes = _Routes(None, {})
 
-    def launches(self, columns: Mapping[str, Column]) -> Iterator[Launch]:
+    def launches(self, columns: Mapping[str, Column]) -> list[Launch]:
         """Checks and routes every row now; only then can the caller start to launch."""
-        layouts = [column.layout for column in columns.values()]
-        if self._runtime is not runtime() or (self._roles, self._layouts) != ([*columns], layouts):
-            self._route(columns)
-        self._layouts = layouts
-        return (
-            Launch(backend, device, [Table(selection, columns) for selection in selections])
-            for (backend, device), selections in self._routes.items()
-        )
+        key = runtime(), [*columns], [*map(_layout_of, columns.values())]
+        routes = self._routes.selections if self._routes.key == key else self._route(columns)
+        self._routes = _Routes(key, routes)  # the newest layouts are the quickest to compare
+        launches = []
+        for (backend, device), selections in routes.items():
+            launches.append(Launch(backend, device, [*map(Table, selections, repeat(columns))]))
+        return launches
 
-    def _route(self, columns: Mapping[str, Column]) -> None:
+    def _route(
+        self, columns: Mapping[str, Column]
+    ) -> Mapping[tuple[Backend, torch.device], list[Selection]]:
         routes: dict[tuple[Backend, torch.device], list[Selection]] = {}
-        for selection in select(columns, self._groups):
-            table = Table(selection, columns)
-            backend = runtime().backend_for(self._op, selection.device, table)
+        for selection in select(columns, self._groups, self._places):
+            backend = runtime().backend_for(self._op, selection.device, Table(selection, columns))
+            if selection.places and not backend.takes_narrow_state:
+                reason = f"{type(backend).__name__} has no kernels for narrow state (storage=)"
+                backend = runtime().fall_back(self._op, reason)
             routes.setdefault((backend, selection.device), []).append(selection)
-        self._runtime, self._roles, self._routes = runtime(), [*columns], routes
+        return routes
 
 
 class Scale(Router):
@@ -121,8 +137,8 @@ def _joined(parts: list[Tensor]) -> Tensor | None:
 
 
 class RuleRouter(Router):
-    def __init__(self, rule: Rule, groups: Sequence[int | None] | None = None) -> None:
-        super().__init__(rule.op, groups)
+    def __init__(self, rule: Rule, groups: Sequence[int | None] | None = None, places: Mapping[int, Place] | None = None) -> None:
+        super().__init__(rule.op, groups, places)
         self.rule = rule
         if rule.op == TORCH_RULE:
             runtime().torch_rules.add(rule.name)
@@ -135,7 +151,7 @@ class RuleRouter(Router):
         skip: Tensor | None = None,
     ) -> None:
         """`grad` must be the first of the columns."""
-        self.run(list(self.launches(columns)), options, factor, skip)
+        self.run(self.launches(columns), options, factor, skip)
 
     def measure(
         self, launches: Sequence[Launch], options: Sequence[Any], factor: Tensor | None

@@ -36,6 +36,7 @@ class Runtime:
         self.backend = load_backend(profile.backend)
         self.chosen_by = chosen_by
         self.torch_rules: set[str] = set()  # the names of the rules without kernels that have run
+        self.storage_notes: set[str] = set()  # where state is wider than `storage=` asked
         self._fallbacks: dict[str, set[str]] = defaultdict(set)
         self._for_device_type: dict[str, Runtime] = {}
         self._layer_kernels: dict[tuple[str, torch.device], tuple[Backend, Kernel]] = {}
@@ -160,6 +161,7 @@ class Runtime:
             lines.append(f"  {rule:<14} {REFERENCE if why else name}: it is written in torch")
             for seen in sorted(self._fallbacks[TORCH_RULE]):
                 lines.append(f"  {'':<14} {REFERENCE} for some tensors: {seen}")
+        lines += [f"storage      {note}" for note in sorted(self.storage_notes)]
         return "\n".join(lines)
 
     def _choose(self, op: str, device: torch.device, table: Table | None) -> tuple[str, str | None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Iterable, Sequence, Tuple
 
 import torch
@@ -22,6 +23,42 @@ def any_distributed(tensors: Sequence[Tensor]) -> bool:
 
 def local_shards(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [getattr(tensor, "_local_tensor", tensor) for tensor in tensors]
+
+
+def local_shard(tensor: Tensor) -> Tensor:
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def is_cut_by_rows(tensor: Any) -> bool:
+    """Whether each rank has one run of a DTensor's rows, as under FSDP2 alone."""
+    return tensor.dim() > 1 and all(
+        placed.is_replicate() or (type(placed).__name__ == "Shard" and placed.dim == 0)
+        for placed in tensor.placements
+    )
+
+
+def first_index(tensor: Any) -> int:
+    """The index in the whole tensor of this rank's first element. Shards are as `chunk` cuts."""
+    if not is_distributed(tensor):
+        return 0
+    sizes, first = list(tensor.shape), 0
+    for mesh_dim, placed in enumerate(tensor.placements):
+        dim = getattr(placed, "dim", None)
+        if dim is not None:
+            chunk = math.ceil(sizes[dim] / tensor.device_mesh.size(mesh_dim))
+            start = min(chunk * tensor.device_mesh.get_local_rank(mesh_dim), sizes[dim])
+            sizes[dim] = min(chunk, sizes[dim] - start)
+            first += start * math.prod(tensor.shape[dim + 1 :])
+    return first
+
+
+def spread_like(local: Tensor, like: Any, shape: Sequence[int]) -> Tensor:
+    """`local` as this rank's shard of a tensor of `shape`, if `like` is a DTensor."""
+    if not is_distributed(like):
+        return local
+    whole = torch.empty(shape, device="meta")  # uneven shards do not tell the whole's shape
+    layout = dict(run_check=False, shape=whole.shape, stride=whole.stride())
+    return type(like).from_local(local, like.device_mesh, like.placements, **layout)
 
 
 def rows_by_spread(tensors: Sequence[Any]) -> dict[Spread, list[int]]:

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ._column import ABSENT, Column
 from ._runs import Runs
-from ._walk import bump_versions, has_plain_storage
+from ._walk import bump_versions, has_plain_storage, require_memory
+from .formats import Place, is_scales_role
 from .rules import PER_ROW_ROLES
 
 
@@ -27,12 +28,14 @@ class Selection:
     groups: array[int]
     runs: Runs = field(default_factory=Runs)
     widths: array[int] = field(default_factory=lambda: array("q"))
+    places: Sequence[Place] = ()
+    packed_places: array[int] = field(default_factory=lambda: array("I"))
 
 
 class Table:
     """Rows of tensors that agree in device, and in dtype per role.
 
-    The tensors of one row have one shape, except for those of `rules.PER_ROW_ROLES`.
+    The tensors of one row have one shape, except for those of `rules.PER_ROW_ROLES`, and scales.
 
     Attributes:
         dtypes: the dtype of each role that the table has.
@@ -41,6 +44,9 @@ class Table:
             unequal strides, which only torch's own ops can take.
         lengths: the number of elements in each row, which may be 0.
         groups: each row's index into the options of an update rule.
+        places: each row's `formats.Place`, if its state is narrow; or else empty. Then a slot's
+            dtype names its format, 8-bit slots have a `formats.scales_role`, and a 16-bit `param`
+            may have a `remainder`. `packed_places` is a buffer of the same numbers.
     """
 
     def __init__(self, selection: Selection, columns: Mapping[str, Column]) -> None:
@@ -49,6 +55,7 @@ class Table:
         self.dense = selection.dense
         self.lengths = selection.lengths
         self.groups = selection.groups
+        self.places, self.packed_places = selection.places, selection.packed_places
         self._rows = selection.rows
         self._runs, self._widths = selection.runs, selection.widths
         self._columns = columns
@@ -112,7 +119,11 @@ class Table:
         return [values[row] for row in self._rows]
 
 
-def select(columns: Mapping[str, Column], groups: Sequence[int | None] | None) -> list[Selection]:
+def select(
+    columns: Mapping[str, Column],
+    groups: Sequence[int | None] | None,
+    places: Mapping[int, Place],
+) -> list[Selection]:
     """Sorts rows by kind, but for those absent from the first column, or whose group is None."""
     kinds: dict[Any, list[int]] = {}
     first = next(iter(columns.values()))
@@ -124,7 +135,9 @@ def select(columns: Mapping[str, Column], groups: Sequence[int | None] | None) -
         tensors = {role: column[row] for role, column in local.items()}
         tensors = {role: tensor for role, tensor in tensors.items() if tensor is not ABSENT}
         dtypes = tuple((role, tensor.dtype) for role, tensor in tensors.items())
-        kinds.setdefault((leads[row].device, dtypes, _is_dense(tensors)), []).append(row)
+        require_memory(tensors.values())
+        kind = leads[row].device, dtypes, _is_dense(tensors), row in places
+        kinds.setdefault(kind, []).append(row)
     return [
         Selection(
             device,
@@ -133,14 +146,16 @@ def select(columns: Mapping[str, Column], groups: Sequence[int | None] | None) -
             rows,
             lengths=array("q", [leads[row].numel() for row in rows]),
             groups=array("q", [(groups[row] or 0) if groups else 0 for row in rows]),
+            places=[places[row] for row in rows if narrow],
+            packed_places=array("I", [x for row in rows if narrow for x in places[row]]),
         )
-        for (device, dtypes, dense), rows in kinds.items()
+        for (device, dtypes, dense, narrow), rows in kinds.items()
     ]
 
 
 def _is_dense(row: Mapping[str, Tensor]) -> bool:
     """Also refuses a row whose tensors do not belong together."""
-    tensors = [tensor for role, tensor in row.items() if role not in PER_ROW_ROLES]
+    tensors = [tensor for role, tensor in row.items() if _is_per_element(role)]
     lead = tensors[0]
     for tensor in tensors:
         if tensor.shape != lead.shape or tensor.device != lead.device:
@@ -156,6 +171,10 @@ def _is_dense(row: Mapping[str, Tensor]) -> bool:
         return True
     packed = _significant_strides(torch.empty_like(lead, device="meta"))
     return all(_significant_strides(tensor) == packed for tensor in tensors)
+
+
+def _is_per_element(role: str) -> bool:
+    return role not in PER_ROW_ROLES and not is_scales_role(role)
 
 
 def _significant_strides(tensor: Tensor) -> list[int]:

@@ -11,7 +11,7 @@ from array import array
 from contextlib import suppress
 from itertools import chain, compress, repeat
 from operator import attrgetter, is_, is_not, not_
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Any, Callable, Iterable, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -56,7 +56,30 @@ def survey(tensors: list[Tensor], known: Survey | None = None) -> Survey:
     has_opaque = (0 in pointers and any(compress(sizes, map(not_, pointers)))) or (
         1 in sizes and any(x.is_neg() for x, size in zip(tensors, sizes) if size == 1)
     )
-    return Survey(addresses, [*layout, _each(Tensor.stride, tensors, ())], has_opaque)
+    layout += [_each(Tensor.stride, tensors, ()), _each(_is_backed, tensors, True)]
+    return Survey(addresses, layout, has_opaque)
+
+
+def require_memory(tensors: Iterable[Tensor]) -> None:
+    """A survey's layout changes when this does, so it need only be called for a new one."""
+    for tensor in local_shards(list(tensors)):
+        if has_plain_storage(tensor) and not _is_backed(tensor):
+            raise RuntimeError(
+                f"a tensor of shape {tuple(tensor.shape)} has only "
+                f"{tensor.untyped_storage().nbytes()} bytes of storage: its memory was freed or "
+                "shrunk, as FSDP and offloading do. Bring each parameter, its gradient and its "
+                "state back before the step."
+            )
+
+
+def _is_backed(tensor: Tensor) -> bool:
+    """Whether the storage reaches to the tensor's last element."""
+    extent = tensor.numel()
+    if extent == 0 or tensor._is_zerotensor():
+        return True
+    if not tensor.is_contiguous():
+        extent = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
+    return (tensor.storage_offset() + extent) * tensor.itemsize <= tensor.untyped_storage().nbytes()
 
 
 def same_objects(first: list[Any], second: list[Any]) -> bool:

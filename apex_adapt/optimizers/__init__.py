@@ -13,6 +13,7 @@ from ._lion import FusedLion
 from ._novograd import FusedNovoGrad
 from ._rmsprop import FusedRMSprop, FusedRMSpropTF, NpuFusedRMSprop, NpuFusedRMSpropTF
 from ._sgd import FusedSGD, NpuFusedSGD
+from ._storage import Storage
 
 __all__ = [
     "FusedAdadelta",
@@ -40,5 +41,6 @@ __all__ = [
     "NpuFusedRMSpropTF",
     "NpuFusedSGD",
     "Rule",
+    "Storage",
     "clip_grad_norm_",
 ]

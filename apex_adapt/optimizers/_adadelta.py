@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..dispatch.rules import RULES, AdadeltaOptions
 from ._builtin import BuiltInOptimizer
+from ._storage import Storage
 
 
 class FusedAdadelta(BuiltInOptimizer):
@@ -22,8 +23,10 @@ class FusedAdadelta(BuiltInOptimizer):
         rho: float = 0.9,
         eps: float = 1e-6,
         weight_decay: float = 0.0,
+        *,
+        storage: str | Storage = "fp32",
     ) -> None:
-        super().__init__(params, dict(lr=lr, rho=rho, eps=eps, weight_decay=weight_decay))
+        super().__init__(params, dict(lr=lr, rho=rho, eps=eps, weight_decay=weight_decay), storage=storage)
 
     def options_for(self, group: dict[str, Any]) -> AdadeltaOptions:
         return AdadeltaOptions(group["lr"], group["rho"], group["eps"], group["weight_decay"])

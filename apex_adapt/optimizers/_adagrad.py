@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..dispatch.rules import RULES, AdagradOptions
 from ._builtin import BuiltInOptimizer
+from ._storage import Storage
 
 
 class FusedAdagrad(BuiltInOptimizer):
@@ -25,10 +26,12 @@ class FusedAdagrad(BuiltInOptimizer):
         weight_decay: float = 0.0,
         set_grad_none: bool = True,
         adagrad_w_mode: bool = False,
+        *,
+        storage: str | Storage = "fp32",
     ) -> None:
         self.set_grad_none = set_grad_none
         self.adagrad_w_mode = int(adagrad_w_mode)
-        super().__init__(params, dict(lr=lr, eps=eps, weight_decay=weight_decay))
+        super().__init__(params, dict(lr=lr, eps=eps, weight_decay=weight_decay), storage=storage)
 
     def state_dict(self) -> dict[str, Any]:
         saved = super().state_dict()

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..dispatch.rules import RULES, AdamOptions, Rule
 from ._builtin import BuiltInOptimizer
 from ._checkpoint import Slots
+from ._storage import Storage
 
 
 class FusedAdam(BuiltInOptimizer):
@@ -36,6 +37,8 @@ class FusedAdam(BuiltInOptimizer):
         set_grad_none: bool = True,
         capturable: bool = False,
         master_weights: bool = False,
+        *,
+        storage: str | Storage = "fp32",
     ) -> None:
         if amsgrad:
             raise RuntimeError(
@@ -48,7 +51,7 @@ class FusedAdam(BuiltInOptimizer):
         defaults = dict(
             lr=lr, bias_correction=bias_correction, betas=betas, eps=eps, weight_decay=weight_decay
         )
-        super().__init__(params, defaults)
+        super().__init__(params, defaults, storage=storage)
 
     @property
     def param_groups_master(self) -> list[dict[str, Any]]:
@@ -97,9 +100,11 @@ class NpuFusedAdam(_TorchLikeAdam):
         eps: float = 1e-8,
         weight_decay: float = 0.0,
         amsgrad: bool = False,
+        *,
+        storage: str | Storage = "fp32",
     ) -> None:
         defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad)
-        super().__init__(params, defaults)
+        super().__init__(params, defaults, storage=storage)
 
 
 class FusedAdamW(_TorchLikeAdam):
@@ -134,13 +139,14 @@ class FusedAdamW(_TorchLikeAdam):
         differentiable: bool = False,
         fused: bool | None = None,
         master_weights: bool = False,
+        storage: str | Storage = "fp32",
     ) -> None:
         self.capturable = capturable
         defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad)
         # Only those that are set: a distributed checkpoint must have every key that a group has.
         modes = dict(maximize=maximize, differentiable=differentiable)
         defaults.update((name, True) for name, is_set in modes.items() if is_set)
-        super().__init__(params, defaults, master_weights=master_weights)
+        super().__init__(params, defaults, master_weights=master_weights, storage=storage)
 
 
 class NpuFusedAdamW(FusedAdamW):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..dispatch.rules import RULES, AdamPOptions
 from ._builtin import BuiltInOptimizer
+from ._storage import Storage
 
 
 class FusedAdamP(BuiltInOptimizer):
@@ -28,9 +29,12 @@ class FusedAdamP(BuiltInOptimizer):
         delta: float = 0.1,
         wd_ratio: float = 0.1,
         nesterov: bool = False,
+        *,
+        storage: str | Storage = "fp32",
     ) -> None:
         defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
-        super().__init__(params, dict(defaults, delta=delta, wd_ratio=wd_ratio, nesterov=nesterov))
+        defaults.update(delta=delta, wd_ratio=wd_ratio, nesterov=nesterov)
+        super().__init__(params, defaults, storage=storage)
 
     def options_for(self, group: dict[str, Any]) -> AdamPOptions:
         beta1, beta2 = group["betas"]

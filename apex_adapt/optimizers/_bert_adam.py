@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..dispatch.rules import RULES, BertAdamOptions
 from ._builtin import BuiltInOptimizer
+from ._storage import Storage
 
 _SCHEDULES = ("warmup_linear", "warmup_constant", "warmup_cosine", "warmup_poly")
 
@@ -32,10 +33,12 @@ class FusedBertAdam(BuiltInOptimizer):
         e: float = 1e-6,
         weight_decay: float = 0.01,
         max_grad_norm: float = -1,
+        *,
+        storage: str | Storage = "fp32",
     ) -> None:
         rate = dict(lr=lr, warmup=warmup, t_total=t_total, schedule=schedule)
         rule = dict(b1=b1, b2=b2, e=e, weight_decay=weight_decay, max_grad_norm=max_grad_norm)
-        super().__init__(params, {**rate, **rule})
+        super().__init__(params, {**rate, **rule}, storage=storage)
 
     def get_global_grad_norm(self) -> Tensor:
         """Returns the norm of all gradients, and keeps it as `global_grad_norm`."""

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 import warnings
+from dataclasses import replace
 from functools import wraps
-from typing import Any, Callable, ClassVar, Sequence
+from typing import Any, Callable, ClassVar, Mapping, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import _torch
@@ -16,8 +18,10 @@ from ..dispatch._column import Family
 from ..dispatch._runtime import home_device, runtime
 from ..dispatch.rules import Rule
 from ..gradients._gradients import Gradients, Update
-from . import _checkpoint, _impossible, _overrides, _ranges
-from ._plan import MASTER, Basis, GroupRule, Plan, master_of
+from . import _checkpoint, _fp32, _impossible, _overrides, _ranges, _storage
+from ._plan import Basis, GroupRule, Plan
+from ._state import MASTER, full_value, master_of
+from ._storage import Form, Storage
 from ._steps import GroupSteps
 
 
@@ -32,6 +36,8 @@ class FusedOptimizer(Optimizer):
         defaults: the options of a group. The engine itself applies `maximize`, and clips each
             step's gradients to `max_grad_norm`, if they are among them.
         master_weights: keep an fp32 master of each 16-bit parameter, where amp has not made one.
+        storage: "fp32", "16bit", "8bit" or a `Storage`: how many bits the masters and the moments
+            have. The attribute is a `Storage`, or None for "fp32". See docs/storage.md.
     """
 
     rule: Rule
@@ -46,15 +52,19 @@ class FusedOptimizer(Optimizer):
     set_grad_none = True
     capturable = False
     master_weights = False
+    storage: Storage | None = None
     _plan: Plan | None
 
     def __init__(
-        self, params: Any, defaults: dict[str, Any], *, master_weights: bool = False
+        self, params: Any, defaults: dict[str, Any], *, master_weights: bool = False, storage: str | Storage = "fp32"
     ) -> None:
         if not isinstance(getattr(self, "rule", None), Rule):
             raise TypeError(f"{type(self).__name__} must set `rule` to an optimizers.Rule")
         if master_weights:
             self.master_weights = True
+        self.storage = _storage.resolve(storage)
+        if self.master_weights and self.storage is not None and self.storage.master_bits == 16:
+            raise ValueError(f"{self.storage} keeps no master weights. Leave master_weights off.")
         super().__init__(params, defaults)
         self._group_steps = GroupSteps()
         self._start_engine()
@@ -94,6 +104,9 @@ class FusedOptimizer(Optimizer):
             raise RuntimeError(
                 f"{name} does not support differentiable=True. Use a torch.optim class."
             )
+        objection = self.storage and _storage.objection(self.storage, self.rule_for(group))
+        if objection:
+            raise ValueError(f"{name} cannot take {self.storage}: {objection}")
         limit = self.defaults.get("max_grad_norm")
         if "max_grad_norm" in self.defaults and group["max_grad_norm"] != limit:
             warnings.warn(
@@ -197,7 +210,7 @@ class FusedOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         def export(_: Optimizer, state_dict: dict[str, Any]) -> None:
-            _checkpoint.export(state_dict, self._assigned_steps())
+            _checkpoint.export(state_dict, self._assigned_steps(), self.storage)
 
         with self.register_state_dict_post_hook(export, prepend=True):
             return super().state_dict()
@@ -205,7 +218,9 @@ class FusedOptimizer(Optimizer):
     @torch.inference_mode(False)  # or the state could not be written to later
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # torch would round the state to the parameters' dtype, so it goes round torch's loader.
-        state: dict[Any, Any] = {}
+        unlisted: dict[Any, Any] = {}
+        entries: list[_checkpoint.Checked] = []
+        seeds: list[int | None] = []
         starts: dict[int, int] = {}
         rates = [group["lr"] for group in self.param_groups]
 
@@ -216,16 +231,22 @@ class FusedOptimizer(Optimizer):
             for group in groups:
                 self.check_group(group)
             saved = {**saved, "state": _without_blanks(saved["state"]), "param_groups": groups}
+            seeds.append(_checkpoint.saved_seed(groups))
             _impossible.check_values(saved, {x for g in groups for x in self.rule_for(g).slots})
             saved = self._translate(saved)
             starts.update(_checkpoint.starting_steps(saved))
-            slots = [self._saved_slots(group) for group in saved["param_groups"]]
-            state.update(_checkpoint.restore(saved, self.param_groups, slots))
+            others, checked = _checkpoint.check(saved, self._targets(saved["param_groups"]))
+            unlisted.update(others)
+            entries.extend(checked)
             return {**saved, "state": {}}
 
         def put_back(_: Optimizer) -> None:
-            self.state.update(state)
-            self._plan = None
+            self._plan = None  # the old state goes with it, before the new one is copied in
+            self.state.update(unlisted)
+            for entry in entries:
+                self.state[entry.target.param] = _checkpoint.restore(entry)
+            if self.storage is not None and seeds[0] is not None:
+                self.storage = replace(self.storage, seed=seeds[0])
             for group, lr in zip(self.param_groups, rates):
                 if isinstance(lr, Tensor):  # a captured step needs it to stay one
                     group["lr"] = torch.full_like(lr, float(group["lr"]))
@@ -238,8 +259,65 @@ class FusedOptimizer(Optimizer):
         with before, self.register_load_state_dict_post_hook(put_back, prepend=True):
             super().load_state_dict(state_dict)
 
+    def fp32_state_dict(self) -> dict[str, Any]:
+        """A copy of `state_dict()` as `torch.optim` has it, whatever the storage, on the host.
+
+        It has no masters. Those are in `fp32_model_state_dict`.
+        """
+        return _fp32.widen(self.state_dict())
+
+    def fp32_model_state_dict(self, model: nn.Module) -> dict[str, Any]:
+        """A copy of `model.state_dict()`, on the host, with each weight's master in its place."""
+        return _fp32.model_state_dict(model, self._whole_masters(list(model.parameters())))
+
+    def fp32_weight(self, weight: Tensor) -> Tensor:
+        """A copy of a model's weight, with the low bits that this optimizer or amp keeps of it."""
+        return _fp32.read(weight, self._whole_masters([weight]).get(weight, {}))
+
+    def set_fp32_weight(self, weight: Tensor, value: Tensor) -> None:
+        """Writes `value` to one of this optimizer's weights, and its low bits to the master."""
+        if value.shape != weight.shape:
+            raise ValueError(
+                f"the value has shape {tuple(value.shape)}, but the weight has {tuple(weight.shape)}"
+            )
+        self._write_weight(weight, value)
+
+    @property
+    def _keeps_masters(self) -> bool:
+        """If so, amp gives the weights' fp32 values to `_adopt_masters`, and keeps none itself."""
+        return self.storage is not None
+
+    def _adopt_masters(self, weights: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+        """State that was loaded before the cast has the low bits of weights that were, too."""
+        for weight, value in zip(weights, values):
+            entry = self.state.get(weight)
+            self._write_weight(weight, full_value(entry, value) if entry else value)
+
+    def _write_weight(self, weight: Tensor, value: Tensor) -> None:
+        _fp32.write(self, weight, value)
+
+    def _whole_masters(self, weights: Sequence[Tensor]) -> Mapping[Tensor, Any]:
+        """Entries that hold at least these weights' masters, by weight."""
+        return self.state
+
+    def _form(self, index: int, param: Tensor) -> Form:
+        """How the state of parameter number `index` is stored."""
+        return _storage.form_of(self.storage, param, index)
+
+    def _targets(self, saved_groups: Sequence[dict[str, Any]]) -> list[list[_checkpoint.Target]]:
+        targets, indices = [], itertools.count()
+        for saved, group in zip(saved_groups, self.param_groups):
+            rule, slots = self.rule_for(saved), self._saved_slots(saved)
+            targets.append(
+                [
+                    _checkpoint.Target(x, rule, slots, self._form(index, x), self.state.get(x, {}))
+                    for x, index in zip(group["params"], indices)
+                ]
+            )
+        return targets
+
     def __getstate__(self) -> dict[str, Any]:
-        names = (*self._attributes, "master_weights", "_group_steps")
+        names = (*self._attributes, "master_weights", "storage", "_group_steps")
         extra = {name: getattr(self, name) for name in names}
         return {**super().__getstate__(), **extra}
 
@@ -257,20 +335,22 @@ class FusedOptimizer(Optimizer):
         return _checkpoint.Slots(rule.slots, [*rule.slots, *self._master_slot()], rule.scalar)
 
     def _master_slot(self) -> list[str]:
-        return [MASTER] if self.master_weights else []
+        return [MASTER] if self.master_weights and self.storage is None else []
+
+    def _has_fp32_master(self, param: Tensor) -> bool:
+        return bool(self._master_slot()) and param.element_size() < 4
 
     def _master_groups(self) -> list[dict[str, Any]]:
         """NVIDIA's view of the masters: None for a parameter that has none."""
 
         def master(param: Tensor) -> Tensor | None:
-            wanted = self.master_weights and param.element_size() < 4
-            return master_of(param, self.state[param]) if wanted else None
+            return master_of(param, self.state[param]) if self._has_fp32_master(param) else None
 
         return [{"params": list(map(master, group["params"]))} for group in self.param_groups]
 
     def _start_engine(self) -> None:
         self._gradients = Gradients(self)
-        self._state_family = Family()
+        self._state_family, self._index = Family(), _fp32.Index()
         self._plan = None
 
     @torch.inference_mode(False)  # what it makes outlives this step

@@ -7,8 +7,10 @@ from typing import Any, Collection, Mapping
 from torch import Tensor
 
 from ..dispatch._shards import local_shards
+from ..dispatch.rules import RULES
+from ._state import SCALES
 
-_NEVER_NEGATIVE = ("exp_avg_sq", "max_exp_avg_sq", "square_avg", "acc_delta", "sum", "grad_norm")
+_NEVER_NEGATIVE = {"grad_norm", *(slot for rule in RULES.values() for slot in rule.squares or ())}
 _MOST_STEPS = 2**31 - 1
 
 
@@ -28,7 +30,8 @@ def check_values(saved: Mapping[str, Any], slots: Collection[str]) -> None:
                 if name == "step":
                     _check_count(value, f"parameter {key}")
                 elif isinstance(value, Tensor):
-                    _check_tensor(value, name not in _NEVER_NEGATIVE, f"{name} of parameter {key}")
+                    signed = name not in _NEVER_NEGATIVE and not name.endswith(SCALES)
+                    _check_tensor(value, signed, f"{name} of parameter {key}")
                 elif name in slots and value is not None:
                     raise ValueError(
                         f"the saved {name} of parameter {key} is a {type(value).__name__}, but "

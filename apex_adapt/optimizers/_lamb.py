@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..dispatch.rules import RULES, LambOptions
 from ._builtin import BuiltInOptimizer
+from ._storage import Storage
 
 _MAX_PARAM_NORM = 10  # in Ascend's trust ratio
 
@@ -38,6 +39,8 @@ class FusedLAMB(BuiltInOptimizer):
         set_grad_none: bool = True,
         max_grad_norm: float | None = 1.0,
         use_nvlamb: bool = False,
+        *,
+        storage: str | Storage = "fp32",
     ) -> None:
         if amsgrad:
             raise RuntimeError(f"{type(self).__name__} does not support AMSGrad. Leave it off.")
@@ -53,7 +56,7 @@ class FusedLAMB(BuiltInOptimizer):
             grad_averaging=grad_averaging,
             max_grad_norm=max_grad_norm,
         )
-        super().__init__(params, defaults)
+        super().__init__(params, defaults, storage=storage)
 
     def options_for(self, group: dict[str, Any]) -> LambOptions:
         beta1, beta2 = group["betas"]
@@ -91,6 +94,8 @@ class FusedMixedPrecisionLamb(FusedLAMB):
         max_grad_norm: float | None = 1.0,
         use_nvlamb: bool = False,
         reduced_precision_dtype: torch.dtype | None = None,
+        *,
+        storage: str | Storage = "fp32",
     ) -> None:
         if reduced_precision_dtype not in (None, torch.float16, torch.bfloat16):
             raise ValueError(
@@ -103,7 +108,7 @@ class FusedMixedPrecisionLamb(FusedLAMB):
         self.master_weights = reduced_precision_dtype is not None
         self._start = int(step)
         rule = bias_correction, betas, eps, weight_decay, amsgrad, adam_w_mode, grad_averaging
-        super().__init__(params, lr, *rule, max_grad_norm=max_grad_norm, use_nvlamb=use_nvlamb)
+        super().__init__(params, lr, *rule, max_grad_norm=max_grad_norm, use_nvlamb=use_nvlamb, storage=storage)
 
     @property
     def param_groups_full_precision(self) -> list[dict[str, Any]]:
@@ -127,9 +132,11 @@ class _AscendLamb(BuiltInOptimizer):
         eps: float = 1e-6,
         weight_decay: float = 0.0,
         adam: bool = False,
+        *,
+        storage: str | Storage = "fp32",
     ) -> None:
         self.adam = adam
-        super().__init__(params, dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay))
+        super().__init__(params, dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay), storage=storage)
 
     def options_for(self, group: dict[str, Any]) -> LambOptions:
         beta1, beta2 = group["betas"]
@@ -177,9 +184,11 @@ class NpuFusedLamb(_AscendLamb):
         weight_decay: float = 0.0,
         adam: bool = False,
         use_global_grad_norm: bool = False,
+        *,
+        storage: str | Storage = "fp32",
     ) -> None:
         self.use_global_grad_norm = use_global_grad_norm
-        super().__init__(params, lr, betas, eps, weight_decay, adam)
+        super().__init__(params, lr, betas, eps, weight_decay, adam, storage=storage)
 
     def _max_grad_norm(self) -> float | None:
         return 1.0 if self.use_global_grad_norm else None

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..dispatch.rules._rule import Rule, State, Tensors, with_kernels
 from ._builtin import BuiltInOptimizer
+from ._storage import Storage
 
 
 class LionOptions(NamedTuple):
@@ -42,9 +43,10 @@ class FusedLion(BuiltInOptimizer):
         weight_decay: each step shrinks the weights by `lr * weight_decay`.
         maximize: follow the gradient up rather than down.
         master_weights: keep an fp32 master of each 16-bit parameter.
+        storage: "fp32", "16bit", "8bit" or a `Storage`: how many bits the state has.
     """
 
-    rule = with_kernels(Rule("lion", ("exp_avg",), update=lion, examples=_EXAMPLES))
+    rule = with_kernels(Rule("lion", ("exp_avg",), update=lion, squares=(), examples=_EXAMPLES))
     _unsupported = ("amsgrad",)
 
     def __init__(
@@ -56,9 +58,10 @@ class FusedLion(BuiltInOptimizer):
         *,
         maximize: bool = False,
         master_weights: bool = False,
+        storage: str | Storage = "fp32",
     ) -> None:
         defaults = dict(lr=lr, betas=betas, weight_decay=weight_decay, maximize=maximize)
-        super().__init__(params, defaults, master_weights=master_weights)
+        super().__init__(params, defaults, master_weights=master_weights, storage=storage)
 
     def options_for(self, group: dict[str, Any]) -> LionOptions:
         beta1, beta2 = group["betas"]

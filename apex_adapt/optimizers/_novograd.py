@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..dispatch.rules import RULES, NovoGradOptions
 from ._builtin import BuiltInOptimizer
+from ._storage import Storage
 
 
 class FusedNovoGrad(BuiltInOptimizer):
@@ -37,6 +38,8 @@ class FusedNovoGrad(BuiltInOptimizer):
         norm_type: int = 2,
         init_zero: bool = False,
         set_grad_none: bool = True,
+        *,
+        storage: str | Storage = "fp32",
     ) -> None:
         if amsgrad:
             raise RuntimeError("FusedNovoGrad does not support AMSGrad. Leave it off.")
@@ -52,7 +55,7 @@ class FusedNovoGrad(BuiltInOptimizer):
             norm_type=norm_type,
             init_zero=init_zero,
         )
-        super().__init__(params, defaults)
+        super().__init__(params, defaults, storage=storage)
 
     def options_for(self, group: dict[str, Any]) -> NovoGradOptions:
         beta1, beta2 = group["betas"]

@@ -3,39 +3,31 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from itertools import compress
 from typing import TYPE_CHECKING, Any, Callable, Dict, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
-from ..combine._flat import packed_strides
 from ..dispatch._column import ABSENT, Column, Family
 from ..dispatch._router import Router, RuleRouter
 from ..dispatch._runtime import Runtime, home_device
 from ..dispatch._shards import join_sums, rows_by_spread
 from ..dispatch._walk import has_plain_storage, hold_same_values, same_objects, values_of
+from ..dispatch._walk import require_memory
+from ..dispatch.formats import Place, scales_role
 from ..dispatch.rules import Rule
 from ..gradients._gradients import Update
+from . import _state
+from ._state import CODES, MASTER, REMAINDERS, SCALES
 from ._steps import new_counter
+from ._storage import Form, full_precision
 
 if TYPE_CHECKING:
     from ._engine import FusedOptimizer
 
 State = Mapping[Tensor, Dict[str, Any]]
-
-MASTER = "master_param"
-"""The state that holds a 16-bit parameter's master, where the optimizer keeps that itself."""
-
-
-def state_dtype(param_dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(param_dtype, torch.float32)
-
-
-def master_of(param: Tensor, entry: dict[str, Any]) -> Tensor:
-    if MASTER not in entry:
-        entry[MASTER] = param.detach().float()
-    return entry[MASTER]
 
 
 class GroupRule(NamedTuple):
@@ -64,14 +56,22 @@ class Plan:
         gradients, state = optimizer._gradients, optimizer.state
         params = gradients.params
         self._basis = basis
-        self._parts = _parts(basis.rules, gradients.groups, home_device(params))
+        require_memory(params[row] for row in rows)
+        forms = {row: optimizer._form(row, params[row]) for row in rows}
+        places = {row: form.place for row, form in forms.items() if form.place is not None}
+        basis.runtime.storage_notes.update(form.note for form in forms.values() if form.note)
+        self._parts = _parts(basis.rules, gradients.groups, places, home_device(params))
         widths = [basis.rules[group].rule.sums for group in gradients.groups]
 
-        tensors = _state_tensors(optimizer, basis, rows)
-        self._state = {name: Column.of(family.aliases(x), family) for name, x in tensors.items()}
-        for name, column in self._state.items():
-            for row in column.present():
-                state[params[row]][name] = column.tensors[row]
+        keys = _prepare_state(optimizer, basis, forms)
+        self._state: dict[str, Column] = {}
+        for role, key_of_row in keys.items():
+            tensors = [ABSENT] * len(params)
+            for row, key in key_of_row.items():
+                tensors[row] = state[params[row]][key]
+            column = self._state[role] = Column.of(family.aliases(tensors), family)
+            for row, key in key_of_row.items():
+                state[params[row]][key] = column.tensors[row]
         self._columns = {**basis.targets, **self._state}
         if MASTER in self._columns:
             self._columns.update(_behind_masters(self._columns.pop(MASTER), basis.targets))
@@ -156,15 +156,15 @@ class _Part(NamedTuple):
 
 
 def _parts(
-    rules: Sequence[GroupRule], group_of_row: Sequence[int], device: torch.device
+    rules: Sequence[GroupRule], group_of_row: Sequence[int], places: Mapping[int, Place], device: torch.device
 ) -> list[_Part]:
     members: dict[tuple[Rule, bool], list[int]] = {}
     for group, (rule, _, maximize) in enumerate(rules):
         members.setdefault((rule, maximize), []).append(group)
     parts = []
     for (rule, maximize), groups in members.items():
-        places = {group: place for place, group in enumerate(groups)}
-        router = RuleRouter(rule, list(map(places.get, group_of_row)))
+        indices = {group: index for index, group in enumerate(groups)}
+        router = RuleRouter(rule, list(map(indices.get, group_of_row)), places)
         minus_one = torch.full((), -1, dtype=torch.float32, device=device) if maximize else None
         parts.append(_Part(router, groups, minus_one))
     return parts
@@ -174,7 +174,7 @@ class _PerParameter:
     """A row of `width` zeros for each parameter, in a matrix for each device and precision."""
 
     def __init__(self, params: Sequence[Tensor], width: int) -> None:
-        self._kinds = [(x.device, state_dtype(x.dtype)) for x in params] if width else []
+        self._kinds = [(x.device, full_precision(x.dtype)) for x in params] if width else []
         self.matrices = [
             torch.zeros(len(params), width, device=device, dtype=dtype)
             for device, dtype in dict.fromkeys(self._kinds)
@@ -185,45 +185,53 @@ class _PerParameter:
         return [by_kind[kind][row] for row, kind in enumerate(self._kinds)]
 
 
-def _state_tensors(
-    optimizer: FusedOptimizer, basis: Basis, rows: Sequence[int]
-) -> dict[str, list[Tensor]]:
+def _prepare_state(
+    optimizer: FusedOptimizer, basis: Basis, forms: Mapping[int, Form]
+) -> dict[str, dict[int, str]]:
+    """Brings these rows' state into form. Returns, for each role, each row's key in its entry."""
     gradients = optimizer._gradients
-    names = ["step", *(name for rule, slots, _ in basis.rules for name in (*slots, rule.scalar))]
-    names += optimizer._master_slot()
-    tensors = {name: [ABSENT] * len(gradients.params) for name in dict.fromkeys(names) if name}
-    for row in rows:
+    keys: dict[str, dict[int, str]] = defaultdict(dict, step={})
+    rows_with: dict[str, list[int]] = defaultdict(list)
+    for row, form in forms.items():
         param, group = gradients.params[row], gradients.groups[row]
         rule, slots, _ = basis.rules[group]
-        if rule.slots and not slots:  # as torch's SGD without momentum, it keeps nothing
-            continue
+        if param in optimizer.state and (form.place is None or param.dtype not in REMAINDERS):
+            keeps_master = optimizer._has_fp32_master(param)
+            _state.take_up_remainder(optimizer.state[param], param, keeps_master)
+        if rule.slots and not slots and form.place is None:
+            continue  # as torch's SGD without momentum, it keeps nothing
         entry = optimizer.state[param]
         count = entry.get("step", 0)
         if slots and slots[0] in entry and "step" not in entry:  # it has had the group's, or one
             count = int(optimizer.param_groups[group].get("step", 1))
-        device = basis.runtime.scalar_device(rule.op, param.device)
-        tensors["step"][row] = new_counter(count, device)
-        if optimizer.master_weights and param.element_size() < 4:
-            master_of(param, entry)
+        entry["step"] = new_counter(count, basis.runtime.scalar_device(rule.op, param.device))
+        keys["step"][row] = "step"
+        if form.place is not None and param.dtype in REMAINDERS:
+            _state.master_in_form(entry, param, form, create=True)
+            if form.remainder is not None:
+                keys["remainder"][row] = REMAINDERS[param.dtype]
+        elif optimizer._has_fp32_master(param):
+            _state.master_of(param, entry)
             slots = [*slots, MASTER]
-        for name in slots:
-            buffers = gradients.state_buffers(name)
-            home = ABSENT if buffers is None else buffers.views[row]
-            existing = entry.get(name)
-            if existing is None and name in rule.initial:
-                existing = _initial(rule.initial[name], entry.get(MASTER, param))
-            tensors[name][row] = _slot(existing, param, home)
+        for slot in slots:
+            rows_with[slot].append(row)
         if rule.scalar:
             value = entry.get(rule.scalar, torch.zeros((), device=param.device))
-            tensors[rule.scalar][row] = value.to(param.device, state_dtype(param.dtype)).reshape(())
-    return tensors
+            entry[rule.scalar] = value.to(param.device, form.exact).reshape(())
+            keys[rule.scalar][row] = rule.scalar
 
-
-def _initial(value: float | Callable[[Tensor], Tensor], param: Tensor) -> Tensor:
-    dtype = state_dtype(param.dtype)
-    if callable(value):
-        return value(param.detach().to(dtype, copy=True))
-    return torch.full_like(param, value, dtype=dtype)
+    # One slot at a time, so that loaded state is freed as fast as flat buffers take its place.
+    for slot, rows in rows_with.items():
+        buffers = None if optimizer.storage is not None else gradients.state_buffers(slot)
+        for row in rows:
+            param, rule = gradients.params[row], basis.rules[gradients.groups[row]].rule
+            entry, home = optimizer.state[param], ABSENT if buffers is None else buffers.views[row]
+            _state.fill(entry, param, forms[row], rule, slot, home)
+            if slot in entry:
+                keys[slot][row] = slot
+            else:
+                keys[slot][row], keys[scales_role(slot)][row] = slot + CODES, slot + SCALES
+    return keys
 
 
 def _behind_masters(masters: Column, targets: Mapping[str, Column]) -> dict[str, Column]:
@@ -233,18 +241,3 @@ def _behind_masters(masters: Column, targets: Mapping[str, Column]) -> dict[str,
     for row in masters.present():
         params[row], weights[row] = masters.tensors[row], params[row]
     return {"param": Column.of(params), "weight": Column.of(weights)}
-
-
-def _slot(existing: Tensor | None, param: Tensor, home: Tensor) -> Tensor:
-    """A state tensor on the parameter's device and in its element order, at full precision."""
-    dtype = state_dtype(param.dtype)
-    if existing is None:
-        return torch.zeros_like(param, dtype=dtype) if home is ABSENT else home.zero_()
-    if existing.shape != param.shape:
-        return existing  # the router refuses it by name
-    if home is not ABSENT:
-        return existing if existing.is_set_to(home) else home.copy_(existing.detach())
-    in_order = not has_plain_storage(param) or existing.stride() == packed_strides(param)
-    if in_order and (existing.dtype, existing.device) == (dtype, param.device):
-        return existing
-    return torch.empty_like(param, dtype=dtype).copy_(existing.detach())

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..dispatch.rules import RULES, RmspropOptions
 from ._builtin import BuiltInOptimizer
 from ._checkpoint import Slots
+from ._storage import Storage
 
 
 class _Rmsprop(BuiltInOptimizer):
@@ -17,6 +18,15 @@ class _Rmsprop(BuiltInOptimizer):
     def slots_for(self, group: dict[str, Any]) -> Sequence[str]:
         needed = True, group["momentum"], group["centered"]
         return [slot for slot, is_needed in zip(super().slots_for(group), needed) if is_needed]
+
+    def check_group(self, group: dict[str, Any]) -> None:
+        super().check_group(group)
+        if group["centered"] and self.storage is not None and self.storage.moment_bits < 32:
+            raise ValueError(
+                f"{type(self).__name__} cannot have centered=True with {self.storage}: its variance "
+                "is a difference of two moments, which rounding could make negative. Use "
+                "moment_bits=32."
+            )
 
     def _saved_slots(self, group: dict[str, Any]) -> Slots:
         return super()._saved_slots(group)._replace(required=["square_avg"])
@@ -44,9 +54,11 @@ class FusedRMSprop(_Rmsprop):
         weight_decay: float = 0.0,
         momentum: float = 0.0,
         centered: bool = False,
+        *,
+        storage: str | Storage = "fp32",
     ) -> None:
         defaults = dict(lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay)
-        super().__init__(params, dict(defaults, momentum=momentum, centered=centered))
+        super().__init__(params, dict(defaults, momentum=momentum, centered=centered), storage=storage)
 
 
 class FusedRMSpropTF(_Rmsprop):
@@ -67,12 +79,14 @@ class FusedRMSpropTF(_Rmsprop):
         centered: bool = False,
         decoupled_decay: bool = False,
         lr_in_momentum: bool = True,
+        *,
+        storage: str | Storage = "fp32",
     ) -> None:
         defaults = dict(lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=momentum)
         modes = dict(
             centered=centered, decoupled_decay=decoupled_decay, lr_in_momentum=lr_in_momentum
         )
-        super().__init__(params, {**defaults, **modes})
+        super().__init__(params, {**defaults, **modes}, storage=storage)
 
     def options_for(self, group: dict[str, Any]) -> RmspropOptions:
         options = super().options_for(group)

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from ..dispatch.rules import RULES, SgdOptions
 from ._builtin import BuiltInOptimizer
+from ._checkpoint import Slots
+from ._storage import Storage
 
 
 class FusedSGD(BuiltInOptimizer):
@@ -31,6 +33,8 @@ class FusedSGD(BuiltInOptimizer):
         wd_after_momentum: bool = False,
         materialize_master_grads: bool = True,
         set_grad_none: bool = True,
+        *,
+        storage: str | Storage = "fp32",
     ) -> None:
         self.wd_after_momentum = wd_after_momentum
         self.materialize_master_grads = materialize_master_grads
@@ -42,18 +46,21 @@ class FusedSGD(BuiltInOptimizer):
             weight_decay=weight_decay,
             nesterov=nesterov,
         )
-        super().__init__(params, defaults)
+        super().__init__(params, defaults, storage=storage)
 
     def state_dict(self) -> dict[str, Any]:
         # torch tells a first step by the missing buffer, so what a skipped step left must go.
         saved = super().state_dict()
         for key in (key for group in saved["param_groups"] for key in group["params"]):
-            if saved["state"].get(key, {}).get("step") == 0:
+            if saved["state"].get(key, {}).get("step") == 0 and self.storage is None:
                 del saved["state"][key]
         return saved
 
     def slots_for(self, group: dict[str, Any]) -> Sequence[str]:
         return super().slots_for(group) if group["momentum"] else ()
+
+    def _saved_slots(self, group: dict[str, Any]) -> Slots:
+        return super()._saved_slots(group)._replace(required=self.slots_for(group))
 
     def options_for(self, group: dict[str, Any]) -> SgdOptions:
         return SgdOptions(
@@ -82,5 +89,7 @@ class NpuFusedSGD(FusedSGD):
         dampening: float = 0.0,
         weight_decay: float = 0.0,
         nesterov: bool = False,
+        *,
+        storage: str | Storage = "fp32",
     ) -> None:
-        super().__init__(params, lr, momentum, dampening, weight_decay, nesterov)
+        super().__init__(params, lr, momentum, dampening, weight_decay, nesterov, storage=storage)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..combine._ranks import Group, require_group
-from ..optimizers import FusedAdam, FusedLAMB, FusedOptimizer
+from ..optimizers import FusedAdam, FusedLAMB, Storage, FusedOptimizer
 from ..optimizers._engine import steps_on_engine
 from ._sharded import ShardedOptimizer
 from ._shards import Sharding
@@ -56,6 +56,8 @@ class DistributedFusedAdam(ShardedOptimizer, FusedAdam):
         with_scaled_states: bool = False,
         nccl_ub: bool = False,
         capturable: bool = False,
+        *,
+        storage: str | Storage = "fp32",
     ) -> None:
         _check_unused(
             DistributedFusedAdam,
@@ -71,7 +73,11 @@ class DistributedFusedAdam(ShardedOptimizer, FusedAdam):
             )
         rule = lr, bias_correction, betas, eps, adam_w_mode, weight_decay, amsgrad
         masters = store_params or store_param_remainders
-        super().__init__(params, *rule, capturable=capturable, master_weights=masters)
+        super().__init__(params, *rule, capturable=capturable, storage=storage)
+        if self.storage is None:
+            self.master_weights = masters
+        elif not masters and self.storage.master_bits > 16:
+            raise ValueError(f"{self.storage} keeps masters, so leave store_params on")
         for param in self.parameters():
             _check_placement(param, device, param_sync_dtype)
         groups = _groups(self, process_group, distributed_process_group, redundant_process_group)
@@ -83,8 +89,6 @@ class DistributedFusedAdam(ShardedOptimizer, FusedAdam):
 
 class DistributedFusedLAMB(ShardedOptimizer, FusedLAMB):
     """`FusedLAMB`, sharded as `DistributedFusedAdam` is. Note that the defaults differ."""
-
-    master_weights = True
 
     def __init__(
         self,
@@ -119,6 +123,7 @@ class DistributedFusedLAMB(ShardedOptimizer, FusedLAMB):
         *,
         process_group: Group = None,
         bucket_cap_mb: float = 100.0,
+        storage: str | Storage = "fp32",
     ) -> None:
         _check_unused(
             DistributedFusedLAMB,
@@ -135,7 +140,9 @@ class DistributedFusedLAMB(ShardedOptimizer, FusedLAMB):
             grad_averaging=grad_averaging,
             max_grad_norm=max_grad_norm,
             use_nvlamb=use_nvlamb,
+            storage=storage,
         )
+        self.master_weights = self.storage is None
         self.global_scale: Tensor | None = None
         groups, buffers = _groups(self, process_group, None, None), _buffers(bucket_cap_mb, 2)
         self._shard(Sharding(*groups, True, overlap_reductions, None, *buffers))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from contextlib import contextmanager
 from itertools import islice
-from typing import Any, Callable, Iterator, NoReturn, Sequence
+from typing import Any, Callable, Iterator, Mapping, NoReturn, Sequence
 
 import torch
 import torch.distributed as dist
@@ -23,7 +23,9 @@ from ..dispatch._walk import attributes, same_objects
 from ..gradients._gradients import Gradients
 from ..gradients._overflow import share_flag
 from ..optimizers._engine import FusedOptimizer
-from ..optimizers._plan import MASTER
+from ..optimizers._state import MASTER, MASTERS, REMAINDERS, master_of, write_weight
+from ..optimizers._storage import Form
+from . import _sharded_state
 from ._exchange import Exchange
 from ._shards import Sharding, Shards
 
@@ -179,18 +181,45 @@ class ShardedOptimizer(FusedOptimizer):
 
     def _translate(self, saved: dict[str, Any]) -> dict[str, Any]:
         shards, steps = self._exchange.shards, saved["state"].get("step")
-        names = {MASTER}.union(*(self.rule_for(group).slots for group in saved["param_groups"]))
         state = {}
-        keys = (key for group in saved["param_groups"] for key in group["params"])
-        for row, key in enumerate(keys):
+        keys = ((key, group) for group in saved["param_groups"] for key in group["params"])
+        for row, (key, group) in enumerate(keys):
             entry = dict(saved["state"].get(key, {}))
             if steps is not None and entry:  # apex's layout
                 entry.update({"step": steps, MASTER: entry.pop("param", None)})
-            for name in names.intersection(k for k, value in entry.items() if value is not None):
-                _require_shape(entry[name], shards.weights[row], f"saved {name} of parameter {key}")
-                entry[name] = shards.cut(row, entry[name])
-            state[key] = entry
+            state[key] = _sharded_state.cut(self.storage, self.rule_for(group), shards, row, entry)
         return super()._translate({**saved, "state": state})
+
+    def _form(self, index: int, param: Tensor) -> Form:
+        return _sharded_state.form_of_piece(self.storage, self._exchange.shards, index)
+
+    def _whole_masters(self, weights: Sequence[Tensor]) -> Mapping[Tensor, Any]:
+        self._pieces()
+        shards, wanted = self._exchange.shards, set(map(id, weights))
+        entries = [
+            self.state.get(piece, {}) if id(weight) in wanted else {}
+            for weight, piece in zip(shards.weights, shards.pieces)
+        ]
+        joined = _sharded_state.join(shards, entries, keep=True, only=MASTERS)
+        return {shards.weights[row]: entry for row, entry in joined.items()}
+
+    @torch.no_grad()
+    def _write_weight(self, weight: Tensor, value: Tensor) -> None:
+        rows = [row for row, x in enumerate(self.parameters()) if x is weight]
+        if not rows:
+            raise ValueError(f"this weight is in none of the {type(self).__name__}'s groups")
+        self._pieces(rows)
+        row, shards = rows[0], self._exchange.shards
+        entry, remainder = self.state[shards.pieces[row]], self._form(row, weight).remainder
+        for key in MASTERS:
+            entry.pop(key, None)
+        weight.copy_(value)
+        if remainder is not None:
+            low = torch.empty_like(weight, dtype=remainder)
+            write_weight(weight, low, value)
+            entry[REMAINDERS[weight.dtype]] = shards.cut(row, low)
+        elif self._has_fp32_master(weight):
+            entry[MASTER] = shards.cut(row, value.float())
 
     def _pieces(self, also_live: Sequence[int] = ()) -> list[list[Tensor]]:
         """This rank's pieces, by group. It lays them out afresh if the parameters have changed.
@@ -214,7 +243,9 @@ class ShardedOptimizer(FusedOptimizer):
         return [list(islice(pieces, len(group["params"]))) for group in self.param_groups]
 
     def _lay_out(self, weights: list[Tensor], live: set[int], old: Shards | None) -> None:
-        new = Shards(weights, live, self._exchange.sharding)
+        units = {row: _sharded_state.unit_of(self.storage, weights[row]) for row in live}
+        new = Shards(weights, live, self._exchange.sharding, units)
+        rules = [self.rule_for(group) for group in self.param_groups for _ in group["params"]]
         rows = {id(weights[row]): row for row in live}
         known = set(map(id, old.weights)) if old else set()
         broadcast_weights([w for w in weights if id(w) not in known], new.sharding.everyone)
@@ -224,7 +255,9 @@ class ShardedOptimizer(FusedOptimizer):
             moved = {i: rows[id(w)] for i, w in enumerate(old.weights) if id(w) in rows}
             for row, entry in self._join_state(keep=True).items():
                 if row in moved:
-                    state[new.pieces[moved[row]]] = self._cut_entry(new, moved[row], entry)
+                    now = moved[row]
+                    piece = _sharded_state.cut(self.storage, rules[now], new, now, entry)
+                    state[new.pieces[now]] = piece
             for row, grad in old.join([piece.grad for piece in old.pieces]).items():
                 if row in moved:
                     new.give_grad(moved[row], grad)
@@ -232,16 +265,11 @@ class ShardedOptimizer(FusedOptimizer):
         self.state.update(state)
         self._exchange.use(new)
 
-    def _cut_entry(self, shards: Shards, row: int, entry: dict[str, Any]) -> dict[str, Any]:
-        for name in set(entry) - {"step"}:
-            _require_shape(entry[name], shards.weights[row], f"{name} of parameter {row}")
-        return {k: x if k == "step" else shards.cut(row, x) for k, x in entry.items()}
-
     def _keep_precision(self, old: Shards) -> None:
         """The pieces of a weight that has just been cast to 16 bits become its master."""
-        for row in old.live if self.master_weights else ():
+        for row in old.live if self.master_weights or self.storage else ():
             if old.weights[row].itemsize < 4 <= old.pieces[row].itemsize:
-                self.state[old.pieces[row]].setdefault(MASTER, old.pieces[row].data)
+                master_of(old.pieces[row], self.state[old.pieces[row]])
 
     def _drop_needless_masters(self) -> None:
         """A state dict's masters wait for a cast, which may never come."""
@@ -251,12 +279,7 @@ class ShardedOptimizer(FusedOptimizer):
 
     def _join_state(self, keep: bool) -> dict[int, dict[str, Any]]:
         shards = self._exchange.shards
-        entries = [self.state.get(piece, {}) for piece in shards.pieces]
-        whole = {row: dict(entry) for row, entry in enumerate(entries) if entry}
-        for name in sorted({name for entry in entries for name in entry} - {"step"}):
-            for row, value in shards.join([entry.get(name) for entry in entries], keep).items():
-                whole[row][name] = value
-        return whole
+        return _sharded_state.join(shards, [self.state.get(x, {}) for x in shards.pieces], keep)
 
     def _put_in_groups(self, lists: list[list[Tensor]]) -> None:
         for group, params in zip(self.param_groups, lists):
@@ -273,11 +296,3 @@ class ShardedOptimizer(FusedOptimizer):
     def _forget_unscaling(self) -> None:
         self._unscaled_for = None
         vars(self).pop("found_inf", None)
-
-
-def _require_shape(value: Tensor, weight: Tensor, what: str) -> None:
-    if value.shape != weight.shape:
-        raise ValueError(
-            f"the {what} has shape {tuple(value.shape)}, but the parameter has "
-            f"{tuple(weight.shape)}. It comes from another model."
-        )

@@ -7,9 +7,9 @@ view of the model's own weight: only its gradient and its optimizer state take m
 
 from __future__ import annotations
 
+import math
 from collections import deque
-from itertools import accumulate
-from typing import Any, Callable, Collection, NamedTuple, Sequence, Tuple
+from typing import Any, Callable, Collection, Iterator, Mapping, NamedTuple, Sequence, Tuple
 
 import torch
 import torch.distributed as dist
@@ -22,10 +22,11 @@ from ..dispatch._column import ABSENT, Column
 from ..dispatch._router import Scale
 from ..dispatch._runtime import home_device, runtime
 from ..dispatch._walk import attributes
+from ..dispatch.formats import count_groups
 from ..gradients._reader import any_grad, drop_grads, grads_of
-from ..optimizers._plan import state_dtype
 
 _ALIGNMENT = 16  # elements
+_MOST_ALIGNMENT = 1 << 16  # a bucket ends rather than pad its shards to a multiple of more
 _SMALL_BUCKET, _BUCKETS = 16 << 20, 8  # above those bytes, aim for this many, so as to overlap
 
 _Transfer = Tuple[Any, Callable[[], None]]  # the work in flight, and what follows it
@@ -64,15 +65,23 @@ class _Form(NamedTuple):
 
 
 class _Bucket:
-    """Some rows of one dtype and device. Each rank owns `shard_length` elements."""
+    """Some rows of one dtype and device. Each rank owns `shard_length` elements.
 
-    def __init__(self, rows: list[int], weights: Sequence[Tensor], rank: int, ranks: int) -> None:
+    A shard's edge falls only where a multiple of a parameter's unit ends.
+    """
+
+    def __init__(
+        self, rows: list[int], weights: Sequence[Tensor], units: Mapping[int, int], rank: int, ranks: int
+    ) -> None:
         self.rows, self.weights = rows, [weights[row] for row in rows]
         self.dtype, self.device = self.weights[0].dtype, self.weights[0].device
         self.forms = [_Form(weight.shape, packed_strides(weight)) for weight in self.weights]
         sizes = [weight.numel() for weight in self.weights]
-        *self.offsets, total = accumulate((_round_up(n, _ALIGNMENT) for n in sizes), initial=0)
-        self.shard_length = _round_up(max(total, 1), _ALIGNMENT * ranks) // ranks
+        self.offsets, total, alignment = [], 0, _ALIGNMENT
+        for row, size in zip(rows, sizes):
+            self.offsets.append(_round_up(total, _common_multiple(_ALIGNMENT, units[row])))
+            total, alignment = self.offsets[-1] + size, _common_multiple(alignment, units[row])
+        self.shard_length = _round_up(max(total, 1), alignment * ranks) // ranks
         self.start, self.length = rank * self.shard_length, ranks * self.shard_length
 
         # Which elements of each parameter this rank owns.
@@ -82,7 +91,7 @@ class _Bucket:
             for at, size in zip(self.offsets, sizes)
         ]
         self.total = torch.zeros(
-            self.shard_length, dtype=state_dtype(self.dtype), device=self.device
+            self.shard_length, dtype=_sum_dtype(self.dtype), device=self.device
         )
         self.grads = self.own_parts(self.total)
         self.to_flat, self.to_shard, self.from_flat = Scale(), Scale(), Scale()
@@ -114,10 +123,13 @@ class _Stage(NamedTuple):
 class Shards:
     """One layout of `weights`. Only the rows in `live` are sent; the others have empty pieces.
 
-    Making one is a collective, as is every method but `follow`.
+    A weight is cut only at multiples of its entry in `units`. Making one is a collective, as is
+    every method that sends or joins.
     """
 
-    def __init__(self, weights: list[Tensor], live: Collection[int], sharding: Sharding) -> None:
+    def __init__(
+        self, weights: list[Tensor], live: Collection[int], sharding: Sharding, units: Mapping[int, int]
+    ) -> None:
         for index, weight in enumerate(weights):
             _require_sliceable(weight, index)
         if len(set(map(id, weights))) < len(weights):
@@ -134,7 +146,9 @@ class Shards:
             return size * widths[row] >= limit
 
         lists = into_buckets(weights, sorted(live, reverse=True), is_full)  # backward's order
-        self._buckets = [_Bucket(rows, weights, rank, ranks) for rows in lists]
+        lists = [part for rows in lists for part in _alike_in_unit(rows, units)]
+        self._units = units
+        self._buckets = [_Bucket(rows, weights, units, rank, ranks) for rows in lists]
         self._places = {row: (b, i) for b in self._buckets for i, row in enumerate(b.rows)}
         self.pieces: list[Tensor] = [Piece(self._own_view(row)) for row in range(len(weights))]
         self._column = Column.of(weights)
@@ -207,16 +221,39 @@ class Shards:
             with talking("the optimizer's state (all ranks must call state_dict)"):
                 _all_gather(flat, bucket.own(flat), self.sharding.shards).wait()
             for row, whole in zip(bucket.rows, bucket.wholes(flat)):
-                if keep and parts[row] is not None:
-                    joined[row] = whole.to("cpu", copy=True)
+                if keep and (part := parts[row]) is not None:  # fp32 holds any narrower dtype
+                    joined[row] = whole.to("cpu", copy=True).to(part.dtype)
         return joined
+
+    def join_scales(self, parts: Sequence[Tensor | None]) -> dict[int, Tensor]:
+        """Like `join`, for a number per group of elements. The results are 1-D."""
+        rows = [row for row, part in enumerate(parts) if part is not None]
+        sizes = [count_groups(self.weights[row].numel(), self._units[row]) for row in rows]
+        flat = torch.zeros(sum(sizes), dtype=torch.float32, device=home_device(self.weights))
+        for row, whole in zip(rows, flat.split(sizes)):
+            whole[self.groups_of(row)] = parts[row]
+        with talking("the optimizer's state (all ranks must call state_dict)"):
+            dist.all_reduce(flat, group=self.sharding.shards)
+        return {row: whole.to("cpu", copy=True) for row, whole in zip(rows, flat.split(sizes))}
+
+    def range_of(self, row: int) -> slice:
+        """Which elements of a weight are this rank's piece."""
+        if row not in self._places:
+            return slice(0, 0)
+        bucket, index = self._places[row]
+        return bucket.ranges[index]
+
+    def groups_of(self, row: int) -> slice:
+        """The same in groups of elements, for a weight whose unit is the width of its groups."""
+        own, width = self.range_of(row), self._units.get(row, 1)
+        return slice(count_groups(own.start, width), count_groups(own.stop, width))
 
     def cut(self, row: int, whole: Tensor) -> Tensor:
         """This rank's piece of a tensor that is shaped like `weights[row]`."""
         bucket, index = self._places[row]
         flat = whole.new_empty(whole.numel())
         bucket.forms[index].view(flat).copy_(whole.detach())
-        return flat[bucket.ranges[index]].to(bucket.device, bucket.total.dtype, copy=True)
+        return flat[bucket.ranges[index]].to(bucket.device, flat.dtype, copy=True)
 
     def give_grad(self, row: int, whole: Tensor) -> None:
         bucket, index = self._places[row]
@@ -229,7 +266,7 @@ class Shards:
         return _as_flat(self.weights[row])[bucket.ranges[index]]
 
     def _sent_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        return self.sharding.grad_dtype or state_dtype(dtype)
+        return self.sharding.grad_dtype or _sum_dtype(dtype)
 
     def _send(self, index: int, bucket: _Bucket) -> None:
         grads = grads_of(bucket.weights)
@@ -298,6 +335,29 @@ class Shards:
             )
             self._buffers[key] = torch.zeros(size, dtype=torch.uint8, device=bucket.device)
         return self._buffers[key][: bucket.length * dtype.itemsize].view(dtype)
+
+
+def _sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Gradients are summed in fp32 at least, however the optimizer stores its state."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _alike_in_unit(rows: list[int], units: Mapping[int, int]) -> Iterator[list[int]]:
+    """Splits a bucket's rows where their units have no small common multiple."""
+    part: list[int] = []
+    common = 1
+    for row in rows:
+        wanted = _common_multiple(common, units[row])
+        if part and wanted > max(_MOST_ALIGNMENT, common, units[row]):
+            yield part
+            part, wanted = [], units[row]
+        part.append(row)
+        common = wanted
+    yield part
+
+
+def _common_multiple(first: int, second: int) -> int:
+    return first * second // math.gcd(first, second)
 
 
 def _reduce_scatter(shard: Tensor, flat: Tensor, group: Group) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..gradients._masters import Masters, link_of, publish
-from ..optimizers._plan import MASTER
+from ..optimizers._state import MASTER
 
 
 @torch.no_grad()

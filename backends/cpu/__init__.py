@@ -22,6 +22,7 @@ _ISA_VARIABLE = "APEX_ADAPT_CPU_ISA"
 
 class CpuBackend(CpuLayers, Backend):
     rules = tuple(RULES)
+    takes_narrow_state = True
 
     def __init__(self) -> None:
         self._kernels, self._unavailable = _native.load_kernels(__name__, "APEX_CPP_EXT")
@@ -130,7 +131,7 @@ class CpuBackend(CpuLayers, Backend):
         factor: Tensor | None,
     ) -> None:
         for table in tables:
-            rows = _native.describe(self._kernels, rule.name, table)
+            rows = _native.describe(self._kernels, rule.name, table, groups)
             getattr(self._ops(), op)(rows, rule.name, groups, _value(factor))
             if op != "measure":
                 _native.mark_written(rule.name, table)

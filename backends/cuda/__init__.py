@@ -23,6 +23,7 @@ __all__ = ["CudaBackend"]
 class CudaBackend(CudaLayers, Backend):
     device_type = "cuda"
     rules = tuple(RULES)
+    takes_narrow_state = True
 
     def __init__(self) -> None:
         self._kernels, self._not_loaded = _native.load_kernels(__name__, "APEX_CUDA_EXT")
@@ -159,7 +160,7 @@ class CudaBackend(CudaLayers, Backend):
         groups: Sequence[Any],
         **scalars: Tensor | None,
     ) -> None:
-        device, rows = tables[0].device, self._describe(rule.name, tables)
+        device, rows = tables[0].device, self._describe(rule.name, tables, groups)
         # A learning rate on a GPU is read by the kernel: no sync, and a replay sees a new value.
         rates = [
             lr.to(device, torch.float32)
@@ -182,10 +183,10 @@ class CudaBackend(CudaLayers, Backend):
         for table in tables:
             _native.mark_written(op, table)
 
-    def _describe(self, op: str, tables: Sequence[Table]) -> list[Any]:
+    def _describe(self, op: str, tables: Sequence[Table], groups: Sequence[Any] = ()) -> list[Any]:
         if any(table.device != tables[0].device for table in tables):
             raise ValueError(f"{op} takes the tables of one device at a time")
-        return [_native.describe(self._kernels, op, table) for table in tables]
+        return [_native.describe(self._kernels, op, table, groups) for table in tables]
 
     def _launch(self, op: str, device: torch.device, *args: Any) -> None:
         if not self.serves(device):

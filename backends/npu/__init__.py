@@ -27,6 +27,7 @@ class NpuBackend(NpuLayers, Backend):
 
     device_type = "npu"
     host_scalars = True
+    takes_narrow_state = True
     rules = ("adam",)
     runs_torch_forms = True
 

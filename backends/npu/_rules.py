@@ -14,7 +14,7 @@ from torch import Tensor
 from apex_adapt.dispatch import Table
 from apex_adapt.dispatch.rules import RULES, TORCH_RULE, AdamOptions, Rule
 
-from ..reference import _passes
+from ..reference import _narrow, _passes
 from ..reference._batches import Batch
 from . import _chip
 from ._runs import Members, runs, suits_fused_kernels
@@ -26,6 +26,9 @@ def measure(
     rule: Rule, tables: Sequence[Table], groups: Sequence[Any], factor: Tensor | None
 ) -> None:
     for table in tables:
+        if table.places:
+            _narrow.measure(rule, table, groups, factor, _chip.has_base_format)
+            continue
         keys, params, sums = _passes.keys_of(table), table.tensors("param"), table.tensors("sums")
         for row, length in enumerate(table.lengths):
             if length == 0:
@@ -50,6 +53,9 @@ def update(
     """Calls the rule once per run of rows with the same options and step count."""
     apply: Callable[..., None] = adam if rule.op == "adam" else rule.update
     for table in tables:
+        if table.places:
+            _narrow.update(rule, table, groups, factor, apply, _chip.has_base_format)
+            continue
         keys, params = _passes.keys_of(table), table.tensors("param")
         per_row = _passes.per_row_columns(rule, table) if rule.sums else []
         for rows, run in runs(table, keys):

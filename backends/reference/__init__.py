@@ -16,7 +16,7 @@ from torch import Tensor
 from apex_adapt.dispatch import Backend, ScalePolicy, Table
 from apex_adapt.dispatch.rules import Rule
 
-from . import _passes, _whole
+from . import _narrow, _passes, _whole
 from ._batches import Batch, batches, store, values, widen
 from ._layers import ReferenceLayers
 
@@ -27,6 +27,7 @@ class ReferenceBackend(ReferenceLayers, Backend):
     priority = 0
     host_scalars = True
     runs_torch_forms = True
+    takes_narrow_state = True
 
     def __init__(self) -> None:
         self.device_type = _accelerator() or "cpu"
@@ -122,6 +123,9 @@ class ReferenceBackend(ReferenceLayers, Backend):
         self, rule: Rule, tables: Sequence[Table], groups: Sequence[Any], factor: Tensor | None
     ) -> None:
         for table in tables:
+            if table.places:
+                _narrow.measure(rule, table, groups, factor)
+                continue
             torch._foreach_zero_(table.tensors("sums"))
             for (group, step), batch in batches(table, _passes.keys_of(table)):
                 params = widen(batch["param"])
@@ -129,11 +133,7 @@ class ReferenceBackend(ReferenceLayers, Backend):
                     params = list(map(_passes.adopted, params, batch["weight"]))
                 grads = _times(widen(batch["grad"]), factor)
                 order, terms = rule.terms(params, grads, batch, step, groups[group])
-                norms = torch.stack([torch.stack(torch._foreach_norm(x, order)) for x in terms], 1)
-                if order == 2:
-                    torch._foreach_add_(batch["sums"], norms.square().unbind())
-                else:
-                    torch._foreach_maximum_(batch["sums"], norms.unbind())
+                _passes.add_to_sums(batch["sums"], order, terms)
 
     @torch.no_grad()
     def update(
@@ -144,14 +144,17 @@ class ReferenceBackend(ReferenceLayers, Backend):
         factor: Tensor | None,
         skip: Tensor | None,
     ) -> None:
+        apply: Any = partial(_whole.apply, rule) if rule.whole_tensor else rule.update
         for table in () if skip else tables:
+            if table.places:
+                _narrow.update(rule, table, groups, factor, apply)
+                continue
             keys = _passes.keys_of(table)
             scales = {"scale": _passes.scales(rule, table, keys, groups)} if rule.sums else {}
             if rule.whole_tensor:
-                parts, apply = _whole.batches(table, keys), partial(_whole.apply, rule)
+                parts = _whole.batches(table, keys)
             else:
                 parts = batches(table, keys, scales, split=not rule.by_channel)
-                apply = partial(rule.update)
             for (group, step), batch in parts:
                 if "weight" in table:
                     _adopt(batch)

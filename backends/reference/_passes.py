@@ -23,6 +23,15 @@ def adopted(master: Tensor, weight: Tensor) -> Tensor:
     return torch.where(master.to(weight.dtype) == weight, master, weight)
 
 
+def add_to_sums(sums: list[Tensor], order: float, terms: Sequence[list[Tensor]]) -> None:
+    """Merges what `rule.terms` gave for some parts of rows into those rows' sums."""
+    norms = torch.stack([torch.stack(torch._foreach_norm(x, order)) for x in terms], 1)
+    if order == 2:
+        torch._foreach_add_(sums, norms.square().unbind())
+    else:
+        torch._foreach_maximum_(sums, norms.unbind())
+
+
 def scales(rule: Rule, table: Table, keys: Sequence[Key], groups: Sequence[Any]) -> list[Tensor]:
     """`advance`, for all the rows of a table."""
     rows_with: dict[Key, list[int]] = {}

@@ -33,20 +33,38 @@ __all__ = [
     "SgdOptions",
 ]
 
-_MOMENTS = ("exp_avg", "exp_avg_sq")
+_MOMENTS, _SQUARES = ("exp_avg", "exp_avg_sq"), ("exp_avg_sq",)
 
 for _each in (
-    Rule("adam", _MOMENTS, update=_maths.adam),
-    Rule("amsgrad", (*_MOMENTS, "max_exp_avg_sq"), update=_maths.adam),
-    Rule("bert_adam", _MOMENTS, update=_maths.bert_adam),
-    Rule("sgd", ("momentum_buffer",), update=_maths.sgd),
-    Rule("adagrad", ("sum",), update=_maths.adagrad),
-    Rule("adadelta", ("square_avg", "acc_delta"), update=_maths.adadelta),
-    Rule("rmsprop", ("square_avg", "momentum_buffer", "grad_avg"), update=_maths.rmsprop),
+    Rule("adam", _MOMENTS, update=_maths.adam, squares=_SQUARES, floor=_maths.adam_floor),
+    Rule(
+        "amsgrad",
+        (*_MOMENTS, "max_exp_avg_sq"),
+        update=_maths.adam,
+        squares=(*_SQUARES, "max_exp_avg_sq"),
+        floor=_maths.adam_floor,
+    ),
+    Rule("bert_adam", _MOMENTS, update=_maths.bert_adam, squares=_SQUARES, floor=_maths.adam_floor),
+    Rule("sgd", ("momentum_buffer",), update=_maths.sgd, squares=()),
+    Rule("adagrad", ("sum",), update=_maths.adagrad, squares=("sum",)),
+    Rule(
+        "adadelta",
+        ("square_avg", "acc_delta"),
+        update=_maths.adadelta,
+        squares=("square_avg", "acc_delta"),
+    ),
+    Rule(
+        "rmsprop",
+        ("square_avg", "momentum_buffer", "grad_avg"),
+        update=_maths.rmsprop,
+        squares=("square_avg",),
+    ),
     Rule(
         "lamb",
         _MOMENTS,
         update=_maths.lamb,
+        squares=_SQUARES,
+        floor=_maths.adam_floor,
         sums=2,
         terms=_maths.lamb_terms,
         scale=_maths.lamb_scale,
@@ -60,6 +78,6 @@ for _each in (
         scale=_maths.novograd_scale,
         scalar="grad_norm",
     ),
-    Rule("adamp", _MOMENTS, update=_maths.adamp, by_channel=True),
+    Rule("adamp", _MOMENTS, update=_maths.adamp, by_channel=True, squares=_SQUARES),
 ):
     with_kernels(_each)

@@ -34,6 +34,14 @@ def adam(p: Tensors, g: Tensors, state: State, step: int, o: AdamOptions) -> Non
     torch._foreach_addcdiv_(p, m, _root(v, o.eps, c2), value=-lr / c1)
 
 
+def adam_floor(o: Any) -> float:
+    """The least v / m² that any gradients can leave, by the Cauchy-Schwarz inequality."""
+    if o.beta1**2 >= o.beta2:
+        return 0.0
+    gain = 1 - o.beta1 if getattr(o, "grad_averaging", True) else 1
+    return float((1 - o.beta2) * (1 - o.beta1**2 / o.beta2) / gain**2)
+
+
 def bert_adam(p: Tensors, g: Tensors, state: State, step: int, o: BertAdamOptions) -> None:
     adam(p, g, state, step, as_adam(o, step))
 

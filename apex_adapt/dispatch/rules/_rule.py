@@ -17,13 +17,17 @@ PER_ROW_ROLES = frozenset(["step", "sums", "grad_norm"])
 TORCH_RULE = "torch_rule"
 """The op of every rule that has no kernels."""
 
-_RESERVED = {*PER_ROW_ROLES, "param", "weight", "grad", "scale", "master_param"}
+_RESERVED = {*PER_ROW_ROLES, "param", "weight", "grad", "scale", "master_param", "remainder"}
 
 
 def _missing(*_: Any) -> NoReturn:
     raise TypeError(
         "this Rule has no maths. Pass it update=, a function that changes the parameters."
     )
+
+
+def _no_floor(options: Any) -> float:
+    return 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +52,11 @@ class Rule:
             number per tensor, which `update` finds in `state["scale"]`.
         scalar: "grad_norm", if that number is kept as state. `scale` then gets the old one too.
         by_channel: it treats the slices of a tensor's first dimension apart, as AdamP does.
+        squares: the slots that are never negative, as an average of squares is. 8-bit storage
+            keeps those above zero, and is refused unless this is given, if only as `()`.
+        wide: the slots that stay in fp32 under any storage, as a second copy of the weights must.
+        floor: `floor(options)` is the least that the second slot can be where the first is 1, as
+            a multiple of the first's square. Narrow state is held to it, which bounds each step.
         examples: options on which the conformance suite compares kernels with `update`.
     """
 
@@ -62,6 +71,9 @@ class Rule:
     terms: Callable[..., Terms] = _missing
     scale: Callable[..., Tensor] = _missing
     examples: Sequence[Any] = ()
+    squares: tuple[str, ...] | None = None
+    wide: tuple[str, ...] = ()
+    floor: Callable[[Any], float] = _no_floor
 
     def __post_init__(self) -> None:
         problem = self._problem()
@@ -84,8 +96,10 @@ class Rule:
             return f"slots must be a tuple of distinct names; got {self.slots!r}"
         if _RESERVED.intersection(self.slots):
             return f"the engine uses the name {min(_RESERVED & {*self.slots})!r}. Rename that slot."
-        if set(self.initial) - set(self.slots):
-            return f"initial has {sorted(self.initial)}, but the slots are {list(self.slots)}"
+        for name in ("initial", "squares", "wide"):
+            listed = getattr(self, name) or ()
+            if set(listed) - set(self.slots):
+                return f"{name} has {sorted(listed)}, but the slots are {list(self.slots)}"
         if self.scalar not in (None, "grad_norm"):
             return f"scalar must be 'grad_norm' or None; got {self.scalar!r}"
         if self.sums and self.update is not _missing and _missing in (self.terms, self.scale):

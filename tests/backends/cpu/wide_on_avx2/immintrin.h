@@ -31,3 +31,4 @@ union WideHalves {
 #define _mm512_cvtepu8_epi32(x) __builtin_convertvector((__v16qu)x, __v16su)
 #define _mm512_cvtepu16_epi32(x) __builtin_convertvector((__v16hu)x, __v16su)
 #define _mm512_cvtepi32_epi16(x) __builtin_convertvector((__v16su)x, __v16hu)
+#define _mm512_cvtepi32_epi8(x) __builtin_convertvector((__v16su)x, __v16qu)

@@ -1,0 +1,122 @@
+// What a traversal needs to know of a row whose state is narrow, on any device.
+#pragma once
+
+#include <type_traits>
+
+#include "csrc_common/formats.h"
+#include "csrc_common/rules.h"
+
+namespace apex_adapt {
+
+// The rules that take narrow state.
+template <class Rule>
+constexpr bool kTakesNarrow = !Rule::kByChannel && !Rule::kHasScalar;
+
+template <class Rule>
+void require_fit(const Table& table) {
+  if (table.places && !(kTakesNarrow<Rule> && table.columns[kStep].addresses)) {
+    throw std::invalid_argument("narrow state needs a rule that takes it, and step counts");
+  }
+}
+
+constexpr int kGroup = 256;  // the most elements that share a scale
+
+// A tensor's groups, which start afresh every `width` elements.
+class Grouping {
+ public:
+  APEX_INLINE Grouping(int64_t length, uint32_t width)
+      : length_(length), width_(width), per_width_((width + kGroup - 1) / kGroup) {}
+
+  // How many groups start before `element`. A chunk takes the groups that start in it.
+  APEX_INLINE uint32_t before(int64_t element) const {
+    const int64_t at = element < length_ ? element : length_;
+    if (width_ == kGroup) return (at + kGroup - 1) / kGroup;
+    return at / width_ * per_width_ + (at % width_ + kGroup - 1) / kGroup;
+  }
+
+  struct Extent {
+    int64_t start;
+    int length;
+  };
+
+  APEX_INLINE Extent operator[](uint32_t group) const {
+    const uint32_t line = per_width_ == 1 ? group : group / per_width_;
+    const uint32_t offset = (group - line * per_width_) * kGroup;
+    const int64_t start = int64_t{line} * width_ + offset;
+    const int64_t most = smaller<uint32_t>(width_ - offset, kGroup);
+    return {start, static_cast<int>(smaller(most, length_ - start))};
+  }
+
+ private:
+  int64_t length_;
+  uint32_t width_, per_width_;
+};
+
+// The formats of a row's columns.
+template <int kSlots>
+struct Formats {
+  WeightFormat param;
+  Dtype grad;
+  MomentFormat slots[kSlots];
+
+  // `dtype_of` takes an UpdateColumn.
+  template <class DtypeOf>
+  static APEX_INLINE Formats of(DtypeOf dtype_of) {
+    Formats result{{dtype_of(kParam), dtype_of(kRemainder)}, dtype_of(kGrad), {}};
+    for (int i = 0; i < kSlots; ++i) result.slots[i] = {dtype_of(kFirstSlot + i)};
+    return result;
+  }
+
+  APEX_INLINE bool operator==(const Formats& other) const {
+    bool same = param.weight == other.param.weight && param.remainder == other.param.remainder &&
+                grad == other.grad;
+    for (int i = 0; i < kSlots; ++i) same &= slots[i].dtype == other.slots[i].dtype;
+    return same;
+  }
+
+  // Rounding may leave a second moment smaller than its first allows, and so make a step too large.
+  // `floor` is the least second moment for a first moment of 1, or 0 for a rule without the two.
+  template <class F>
+  APEX_INLINE void bound(F (&x)[kSlots], float floor) const {
+    if constexpr (kSlots > 1) {
+      if (slots[1].dtype != Dtype::float32) x[1] = larger(floor * x[0] * x[0], x[1]);
+    }
+  }
+};
+
+// Formats that the compiler knows, and formats that a loop tells apart as it runs.
+template <Dtype kWeight, Dtype kLow, Dtype kFirst, Dtype kSecond>
+struct FixedFormats {
+  static APEX_INLINE Formats<2> get() { return {{kWeight, kLow}, kWeight, {{kFirst}, {kSecond}}}; }
+};
+
+template <int kSlots>
+struct AnyFormats {
+  Formats<kSlots> formats;
+
+  APEX_INLINE Formats<kSlots> get() const { return formats; }
+};
+
+template <Dtype kWeight>
+using Fixed16Bit = FixedFormats<kWeight, Dtype::int16, Dtype::bfloat16, Dtype::bfloat16>;
+template <Dtype kWeight>
+using Fixed8Bit = FixedFormats<kWeight, Dtype::int8, Dtype::int8, Dtype::uint8>;
+
+template <class... Fixed, class Body>
+APEX_INLINE bool with_one_of(const Formats<2>& formats, Body body) {
+  return ((formats == Fixed::get() && (body(Fixed{}), true)) || ...);
+}
+
+// A loop per mix of formats is slow to compile, so only Adam gets them, for the named storages.
+template <class Rule, class Body>
+APEX_INLINE void with_formats(const Formats<Rule::kSlots>& formats, Body body) {
+  if constexpr (std::is_same_v<Rule, Adam>) {
+    if (with_one_of<Fixed16Bit<Dtype::bfloat16>, Fixed16Bit<Dtype::float16>,
+                    Fixed8Bit<Dtype::bfloat16>, Fixed8Bit<Dtype::float16>>(formats, body)) {
+      return;
+    }
+  }
+  body(AnyFormats<Rule::kSlots>{formats});
+}
+
+}  // namespace apex_adapt

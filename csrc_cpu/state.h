@@ -1,0 +1,198 @@
+// Brings a chunk's parameter, gradient and slots to a rule as floats, whatever their storage.
+//
+// `read` calls `body(lanes, p, g, slots)`. `rewrite` calls `body(p, g, slots)`, and then stores
+// `p` and `slots`. An absent slot reads as 0.
+#pragma once
+
+#include "csrc_cpu/kernels.h"
+#include "csrc_cpu/lanes.h"
+
+namespace apex_adapt::cpu {
+namespace {
+
+APEX_INLINE Floats rounded(Floats x, Dtype dtype) {
+  if (dtype == Dtype::float32) return x;
+  return dtype == Dtype::float16 ? from_float16(to_float16(x)) : from_bfloat16(to_bfloat16(x));
+}
+
+APEX_INLINE Floats load_param(Lanes lanes, Array param, Array weight) {
+  const Floats p = lanes.load(param);
+  return weight ? adopt(p, rounded(p, weight.dtype), lanes.load(weight)) : p;
+}
+
+template <int kSlots>
+class WideState {
+ public:
+  APEX_INLINE explicit WideState(const Chunk& chunk)
+      : length_(chunk.length),
+        param_(chunk.spans[kParam]),
+        weight_(chunk.spans[kWeight]),
+        grad_(chunk.spans[kGrad]) {
+    for (int i = 0; i < kSlots; ++i) {
+      slots_[i] = static_cast<float*>(chunk.spans[kFirstSlot + i].data);
+    }
+  }
+
+  template <class Body>
+  APEX_INLINE void read(Body body) const {
+    sweep(length_, [&](Lanes lanes) LAMBDA_INLINE {
+      fetch_ahead(lanes);
+      Floats slots[kSlots];
+      for (int i = 0; i < kSlots; ++i) slots[i] = slots_[i] ? lanes.load(slots_[i]) : Floats{};
+      body(lanes, load_param(lanes, param_, weight_), lanes.load(grad_), slots);
+    });
+  }
+
+  template <class Body>
+  APEX_INLINE void rewrite(Body body) const {
+    read([&](Lanes lanes, Floats p, Floats g, auto& slots) LAMBDA_INLINE {
+      body(p, g, slots);
+      for (int i = 0; i < kSlots; ++i) {
+        if (slots_[i]) lanes.store(slots_[i], slots[i]);
+      }
+      lanes.store(param_, p);
+      if (weight_) lanes.store(weight_, p);
+    });
+  }
+
+ private:
+  // The processor's own prefetcher stops at each page.
+  APEX_INLINE void fetch_ahead(Lanes lanes) const {
+    const Lanes ahead{lanes.start + kAhead, kLanes};
+    if (ahead.start >= length_) return;
+    ahead.prefetch(param_);
+    ahead.prefetch(grad_);
+    for (float* slot : slots_) {
+      if (slot) ahead.prefetch({slot, Dtype::float32});
+    }
+  }
+
+  const int64_t length_;
+  const Array param_, weight_, grad_;
+  float* slots_[kSlots];
+};
+
+// It goes group by group. A slot with scales waits in a buffer until its group's largest is known.
+template <int kSlots, class Known>
+class NarrowState {
+ public:
+  APEX_INLINE NarrowState(const NarrowChunk& chunk, Known known) : chunk_(chunk), known_(known) {}
+
+  template <class Body>
+  APEX_INLINE void read(Body body) const {
+    for (uint32_t group = chunk_.first_group; group < chunk_.end_group; ++group) {
+      read_group(group, body);
+    }
+  }
+
+  template <class Body>
+  APEX_INLINE void rewrite(Body body) const {
+    for (uint32_t group = chunk_.first_group; group < chunk_.end_group; ++group) {
+      rewrite_group(group, body);
+    }
+  }
+
+ private:
+  static constexpr int kRegisters = kGroup / kLanes;
+  static constexpr int64_t kNarrowAhead = 2 * kAhead;  // the elements are half the size or less
+
+  APEX_INLINE Array column(int index, Dtype dtype) const {
+    return {chunk_.columns[index].data, dtype};
+  }
+
+  template <class Body>
+  APEX_INLINE void read_group(uint32_t group, Body body) const {
+    const Formats<kSlots> formats = known_.get();
+    const Array high = column(kParam, formats.param.weight), grad = column(kGrad, formats.grad);
+    const Array low = column(kRemainder, formats.param.remainder);
+    const Grouping::Extent extent = chunk_.groups[group];
+    float scales[kSlots];
+    for (int i = 0; i < kSlots; ++i) {
+      scales[i] = formats.slots[i].has_scales() ? chunk_.scales[i][group] : 0;
+    }
+    sweep(extent.length, [&](Lanes within) LAMBDA_INLINE {
+      const Lanes lanes{extent.start + within.start, within.count};
+      const auto fetch = [&](Array array) LAMBDA_INLINE {
+        if (!array) return Words{};
+        Lanes{lanes.start + kNarrowAhead, kLanes}.prefetch(array);
+        return lanes.load_bits(array);
+      };
+      Floats slots[kSlots];
+      for (int i = 0; i < kSlots; ++i) {
+        const MomentFormat format = formats.slots[i];
+        slots[i] = format.decode<Floats>(fetch(column(kFirstSlot + i, format.dtype)), scales[i]);
+      }
+      formats.bound(slots, chunk_.floor);
+      Lanes{lanes.start + kNarrowAhead, kLanes}.prefetch(grad);
+      body(lanes, formats.param.template decode<Floats>(fetch(high), fetch(low)), lanes.load(grad),
+           slots);
+    });
+  }
+
+  template <class Body>
+  APEX_INLINE void rewrite_group(uint32_t group, Body body) const {
+    const Formats<kSlots> formats = known_.get();
+    const Grouping::Extent extent = chunk_.groups[group];
+    Floats waiting[kSlots][kRegisters], largest[kSlots] = {};
+    Words draws[kRegisters];
+    Words counter = (lane_numbers() + static_cast<uint32_t>(extent.start)) * noise::kStride;
+    counter += chunk_.key;
+
+    int at = 0;
+    read_group(group, [&](Lanes lanes, Floats p, Floats g, auto& slots) LAMBDA_INLINE {
+      body(p, g, slots);
+      const Words drawn = noise::draw(counter);
+      counter += kLanes * noise::kStride;
+      Words high, low{};
+      formats.param.encode(p, noise::for_weight(drawn), high, low);
+      lanes.store_bits(column(kParam, formats.param.weight), high);
+      lanes.store_bits(column(kRemainder, formats.param.remainder), low);
+      for (int i = 0; i < kSlots; ++i) {
+        if (formats.slots[i].has_scales()) {
+          waiting[i][at] = slots[i], draws[at] = drawn;
+          largest[i] = MomentFormat::largest(largest[i], lanes.padded(slots[i]));
+        } else {
+          store_slot(lanes, i, formats.slots[i], slots[i], 0, drawn);
+        }
+      }
+      ++at;
+    });
+
+    for (int i = 0; i < kSlots; ++i) {
+      const MomentFormat format = formats.slots[i];
+      if (!format.has_scales()) continue;
+      const float scale = chunk_.scales[i][group] = format.scale_for(largest_lane(largest[i]));
+      const float inverse = 1 / scale;
+      sweep(extent.length, [&](Lanes within) LAMBDA_INLINE {
+        const int64_t index = within.start / kLanes;
+        const Lanes lanes{extent.start + within.start, within.count};
+        store_slot(lanes, i, format, waiting[i][index], inverse, draws[index]);
+      });
+    }
+  }
+
+  APEX_INLINE void store_slot(Lanes lanes, int slot, MomentFormat format, Floats x,
+                              float inverse_scale, Words drawn) const {
+    const Words code = format.encode(x, inverse_scale, noise::for_slot(drawn, slot));
+    lanes.store_bits(column(kFirstSlot + slot, format.dtype), code);
+  }
+
+  const NarrowChunk chunk_;
+  const Known known_;
+};
+
+template <class Rule, class Visit>
+APEX_INLINE void with_state(const Chunk& chunk, Visit visit) {
+  visit(WideState<Rule::kSlots>(chunk));
+}
+
+template <class Rule, class Visit>
+APEX_INLINE void with_state(const NarrowChunk& chunk, Visit visit) {
+  const auto formats = Formats<Rule::kSlots>::of([&](int i) { return chunk.columns[i].dtype; });
+  with_formats<Rule>(formats, [&](auto known) LAMBDA_INLINE {
+    visit(NarrowState<Rule::kSlots, decltype(known)>(chunk, known));
+  });
+}
+
+}  // namespace
+}  // namespace apex_adapt::cpu
