@@ -98,10 +98,11 @@ def gated_backward(
     a, b = map(wide, halves(gate, up))
     dy = wide(dy)
     if activation == "silu":
-        sigmoid = a.sigmoid()
-        da = dy * b * sigmoid * (1 + a * (1 - sigmoid))
+        da = dy * b * a.sigmoid() * (1 + a * (-a).sigmoid())
+    elif activation == "gelu":
+        da = torch.ops.aten.gelu_backward(dy * b, a, approximate="tanh")
     else:
-        da = torch.ops.aten.gelu_backward(dy * b, a, approximate=_approximation(activation))
+        da = dy * b * (_normal_cdf(a) + a * (-a * a / 2).exp() / math.sqrt(2 * math.pi))
     da, db = (d.to(gate.dtype).contiguous() for d in (da, dy * _activate(a, activation)))
     return (torch.cat([da, db], -1), None) if up is None else (da, db)
 
@@ -110,12 +111,14 @@ def halves(gate: Tensor, up: Tensor | None) -> Sequence[Tensor]:
     return gate.tensor_split(2, -1) if up is None else (gate, up)
 
 
-def _approximation(activation: str) -> str:
-    return "tanh" if activation == "gelu" else "none"
-
-
 def _activate(a: Tensor, activation: str) -> Tensor:
-    return F.silu(a) if activation == "silu" else F.gelu(a, approximate=_approximation(activation))
+    if activation == "exact_gelu":  # on Ascend, F.gelu is the approximation whatever it is asked
+        return a * _normal_cdf(a)
+    return F.silu(a) if activation == "silu" else F.gelu(a, approximate="tanh")
+
+
+def _normal_cdf(a: Tensor) -> Tensor:
+    return (1 + (a / math.sqrt(2)).erf()) / 2
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:

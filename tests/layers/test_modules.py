@@ -252,3 +252,28 @@ def test_training_under_amp_follows_fp32(opt_level, profile_keys):
     expected = list(losses(copy.deepcopy(model), "O0"))
     assert list(losses(model, opt_level)) == pytest.approx(expected, rel=1e-2)
     assert expected[-1] < 0.8 * expected[0]
+
+
+def test_an_rms_norm_with_an_offset_starts_as_one_without_and_has_gemmas_weights():
+    norm, x = layers.FusedRMSNorm(8, offset=1.0), torch.randn(3, 8)
+    assert not norm.weight.any()
+    assert_close(norm(x), layers.FusedRMSNorm(8)(x))
+    nn.init.normal_(norm.weight)
+    assert_close(norm(x), F.rms_norm(x, [8], 1 + norm.weight, 1e-5))
+
+
+@pytest.mark.parametrize("used", [0, 1])
+@pytest.mark.parametrize("name", ["add_rms_norm", "rotary"])
+def test_either_of_two_results_may_go_unused(name, used, each_backend):
+    def stock(a, b):
+        if name == "add_rms_norm":
+            return F.rms_norm(a + b, [4], eps=1e-6), a + b
+        return [x * table + torch.cat([-x[..., 2:], x[..., :2]], -1) * table for x in (a, b)]
+
+    def ours(a, b):
+        if name == "add_rms_norm":
+            return layers.fused_add_rms_norm(a, b, None)
+        return layers.apply_rotary_pos_emb(a, b, table, table)
+
+    both, table = torch.randn(2, 1, 2, 3, 4, requires_grad=True), torch.randn(3, 4)
+    assert_close(*(result_and_gradients(lambda x, f=f: f(*x)[used], [both]) for f in (ours, stock)))

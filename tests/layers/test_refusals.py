@@ -11,7 +11,8 @@ LABELS, PADDING = tensor([0, 1]), L.AttnMaskType.padding
 rope, cached = L.fused_apply_rotary_pos_emb, L.fused_apply_rotary_pos_emb_cached
 packed, by_patch = L.fused_apply_rotary_pos_emb_thd, L.fused_apply_rotary_pos_emb_2d
 softmax, loss = L.scaled_masked_softmax, L.softmax_cross_entropy
-module = L.FusedScaleMaskSoftmax
+module, head, rope_qk = L.FusedScaleMaskSoftmax, L.linear_cross_entropy, L.apply_rotary_pos_emb
+SIX, LONG_TABLE, COS = ones(6, 1, 4), ones(8, 1, 1, 4), ones(1, 4)
 
 REFUSALS = {
     TypeError: [
@@ -28,6 +29,12 @@ REFUSALS = {
         (L.MLP, [2, 3], True, "tanh", "activation is 'tanh'"),
         (L.wgrad_gemm_accum_fp32, X.half(), X.half(), ones(4, 4).half(), "d_weight torch.float32"),
         (L.wgrad_gemm_accum_fp16, X.half(), X, ones(4, 4).half(), "d_output must be torch.float16"),
+        (head, X, X, LABELS.int(), "labels must be int64 indices"),
+        (head, X.long(), X, LABELS, "hidden must be a float32"),
+        (partial(L.FusedLinearCrossEntropy, smoothing=0.1), 2, 2, "keyword argument 'smoothing'"),
+        (L.swiglu, X, X.half(), "gate and up must have one dtype"),
+        (L.swiglu, X.to_sparse(), r"pass gate.to_dense\(\)"),
+        (rope_qk, T, T.half(), COS, COS, "q and k must have one dtype"),
         (L.fuse_layers, [], "takes an nn.Module"),
     ],
     RuntimeError: [
@@ -68,8 +75,34 @@ REFUSALS = {
         (L.MLP, [4], "needs the input's size and a layer's"),
         (L.wgrad_gemm_accum_fp32, X, X[:1], ones(4, 4), "as many rows"),
         (L.wgrad_gemm_accum_fp32, X, X, ones(4, 3), r"\(4, 3\)"),
+        (head, X, X[:, :3], LABELS, r"weight has shape \(2, 3\).* of hidden"),
+        (head, X, X, LABELS[None], r"labels have shape \(1, 2\)"),
+        (head, X, X[:0], LABELS, "there is no class"),
+        (partial(head, reduction="avg"), X, X, LABELS, "reduction is 'avg'"),
+        (partial(head, label_smoothing=2), X, X, LABELS, "label_smoothing must be from 0 to 1"),
+        (partial(head, softcap=0), X, X, LABELS, "softcap must be a positive"),
+        (partial(head, z_loss=-1), X, X, LABELS, "z_loss must be 0 or"),
+        (partial(head, logit_scale=ones(())), X, X, LABELS, "and not a tensor"),
+        (partial(L.FusedLinearCrossEntropy, chunk_size=0), 2, 2, "chunk_size must be a positive"),
+        (L.swiglu, X[:, :3], "must be even"),
+        (L.swiglu, X, X[0], "gate and up must have one shape"),
+        (partial(L.geglu, approximate="erf"), X, "approximate is 'erf'"),
+        (L.fused_add_rms_norm, X, X[0], None, "input and residual must have one shape"),
+        (partial(L.fused_rms_norm_affine, offset=1), X, None, 4, "no weight to add it to"),
+        (partial(L.FusedRMSNorm, offset=1), 4, 1e-5, False, "without elementwise_affine"),
+        (rope_qk, T, T[:2], COS, COS, "differ only in their heads"),
+        (rope_qk, T, T, X, X, r"must be \[3 or 1, 1, an even"),
+        (rope_qk, T, T, COS, COS, 0, "unsqueeze_dim is where the heads are"),
+        (packed, SIX, tensor([]).long(), LONG_TABLE, "cu_seqlens is empty"),
+        (packed, SIX, tensor([2, 4]), LONG_TABLE, "rise from 0 to the 6 tokens, but entry 0 is 2"),
+        (packed, SIX, tensor([0, 4]).int(), LONG_TABLE, "entry 1 is 4"),
+        (packed, SIX, tensor([0, 7]), LONG_TABLE, "entry 1 is 7"),
+        (packed, SIX, tensor([0, 4, 2, 6]), LONG_TABLE, "entry 2 is 2"),
+        (packed, SIX, tensor([0, 2**32 + 2, 6]), LONG_TABLE, "entry 2 is 6"),
     ],
     IndexError: [
+        (head, X, X, tensor([-100, 2]), "label 2 is out of range for 2 classes"),
+        (head, X, X, tensor([-1, 0]), "label -1 is out of range for 2"),
         (loss, X, tensor([0, 4]), "label 4 is out of range for 4 classes"),
         (loss, X, tensor([-1, 0]), "label -1 is out of range"),
         (loss, X, tensor([2**40, 0]), f"label {2**40} is out of range"),

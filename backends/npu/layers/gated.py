@@ -11,13 +11,17 @@ from apex_adapt.dispatch import Objection
 from .. import _chip
 from .._layers import NpuLayers, require_elements
 
-_APPROXIMATE = {"gelu": "tanh", "exact_gelu": "none"}
 
 
 @NpuLayers.implements("gated")
 def gated(gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
-    """Joining two tensors for a fused kernel would move more memory than two plain ops do."""
+    """Joining two tensors for a fused kernel moves more memory than two plain ops do.
+
+    The exact GELU is joined all the same, since torch_npu's plain one is the approximation.
+    """
     _require_limits(gate)
+    if up is not None and activation == "exact_gelu":
+        gate, up = torch.cat([gate, up], -1), None
     if up is not None:
         return _activated(gate, activation).mul_(up).contiguous()
     if activation == "silu":
@@ -30,12 +34,16 @@ def gated_backward(
     dy: Tensor, gate: Tensor, up: Tensor | None, activation: str
 ) -> tuple[Tensor, Tensor | None]:
     _require_limits(gate)
+    if up is not None and activation == "exact_gelu":
+        dboth, _ = gated_backward(dy, torch.cat([gate, up], -1), None, activation)
+        dgate, dup = (half.clone(memory_format=torch.contiguous_format) for half in dboth.chunk(2, -1))
+        return dgate, dup
     if up is not None:
         if activation == "silu":
             dgate = torch.ops.aten.silu_backward(dy * up, gate)
         else:
             dgate = torch.ops.aten.gelu_backward(
-                dy * up, gate, approximate=_APPROXIMATE[activation]
+                dy * up, gate, approximate="tanh"
             )
         return dgate.contiguous(), _activated(gate, activation).mul_(dy).contiguous()
     dy, both = dy.contiguous(), gate.contiguous()
@@ -57,7 +65,7 @@ def _require_limits(gate: Tensor) -> None:
 def _activated(gate: Tensor, activation: str) -> Tensor:
     if activation == "silu":
         return F.silu(gate)
-    return F.gelu(gate, approximate=_APPROXIMATE[activation])
+    return F.gelu(gate, approximate="tanh")
 
 
 def _geglu_options(activation: str) -> tuple[int, int, bool]:

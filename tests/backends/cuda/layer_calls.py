@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import torch
 
+from apex_adapt.dispatch._layer_contract import layer_ops
 from apex_adapt.dispatch._registry import load_backend
 
 
@@ -36,7 +37,52 @@ def bias_act(backend, t):
     ]
 
 
-CALLS = {call.__name__: call for call in (norm, softmax, rotary, cross_entropy, bias_act)}
+def run(backend, op, *args):
+    return backend.layer_kernel(layer_ops()[op])(*args)
+
+
+def add_norm(backend, t):
+    y, *saved = run(backend, "add_norm", t.x, t.dy, t.weight, None, 1e-3, False, t.x.dtype)
+    return [
+        y,
+        *run(backend, "add_norm_backward", t.dy, t.x, *saved, t.weight, None, False, False)[:2],
+    ]
+
+
+def frozen_norm(backend, t):
+    options = t.weight, None, 1e-3, False, t.x.dtype, False
+    y, mean, rstd = run(backend, "norm", t.x, *options)
+    return [y, run(backend, "norm_backward", t.dy, t.x, mean, rstd, *options, True)[0]]
+
+
+def rotary_qk(backend, t):
+    inputs = t.x[None, :, None], t.dy[None, 1:, None], t.weight[None, None], t.bias[None, None]
+    return [
+        y for backward in (False, True) for y in run(backend, "rotary_qk", *inputs, True, backward)
+    ]
+
+
+def gated(backend, t):
+    return [
+        run(backend, "gated", t.x, None, "exact_gelu"),
+        *run(backend, "gated_backward", t.dy, t.x, t.dy, "silu"),
+    ]
+
+
+def logit_loss(backend, t):
+    """Without a gradient, and then with one in place of the logits."""
+    formula = 0.1, 2, 3.0, 0.01, 0.5
+    loss = run(backend, "logit_loss", t.x, t.labels, None, *formula)
+    return [run(backend, "logit_loss", t.x, t.labels, loss, *formula), t.x]
+
+
+CALLS = {
+    call.__name__: call
+    for call in (
+        *(norm, add_norm, frozen_norm, softmax, rotary, rotary_qk),
+        *(cross_entropy, logit_loss, bias_act, gated),
+    )
+}
 
 
 def inputs(rows, width, dtype, device, offset=0):

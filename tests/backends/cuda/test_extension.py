@@ -54,6 +54,9 @@ HOT_KERNELS = {
             ("cross_entropy_backward", 4, 4, 64),
             ("bias_act", 4, 4, 64),
             ("bias_act_backward", 8, 4, 80),
+            ("gated", 4, 2, 64),
+            ("gated_backward", 6, 4, 80),
+            ("logit_loss", 8, 4, 80),
         ]
     },
 }

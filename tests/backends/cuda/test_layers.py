@@ -13,6 +13,7 @@ from tests.backends.cuda.layer_calls import CALLS, inputs, outputs
 from tests.training import assert_identical
 
 each_call = pytest.mark.parametrize("name", CALLS)
+SUM_OVER_ROWS = ("norm", "add_norm", "bias_act")
 
 
 @each_call
@@ -44,7 +45,7 @@ def test_forward_and_backward_take_at_most_three_launches_and_no_sync(emulated_g
     tensors, costs = inputs(3, 16, torch.float16, "cpu"), Costs(emulated_gpu.emulation)
     with costs.counted():
         CALLS[name](emulated_gpu.emulation.backend, tensors)
-    assert (costs.launches, costs.host_syncs) == (3 if name in ("norm", "bias_act") else 2, 0)
+    assert (costs.launches, costs.host_syncs) == (3 if name in SUM_OVER_ROWS else 2, 0)
 
 
 @pytest.mark.gpu
@@ -54,8 +55,10 @@ def test_a_graph_replays_a_layer_on_new_input(real_gpu, name):
     backend, captured = load_backend("cuda"), []
     call(backend, tensors)
     graph = real_gpu.capture(lambda: captured.extend(call(backend, tensors)))
-    tensors.x.normal_()
+    fresh = torch.randn_like(tensors.x)
+    tensors.x.copy_(fresh)
     graph.replay()
+    tensors.x = fresh  # logit_loss has overwritten the other
     assert_identical(captured, call(backend, tensors))
 
 
@@ -73,8 +76,18 @@ def test_rows_beyond_2_to_the_31_elements(gpu):
         lambda x: layers.fused_apply_rotary_pos_emb(x.view(1, len(x), -1, 128), angles)[0],
         lambda x: layers.softmax_cross_entropy(x, x.new_ones(len(x), dtype=torch.int64)),
         lambda x: layers.fused_bias_activation(x, bias, "gelu"),
+        layers.swiglu,
     ):
         assert_identical(layer(x)[-1:], layer(last))
+
+
+def test_the_head_and_its_loss_wait_for_the_gpu_only_to_skip_ignored_rows(gpu):
+    x = torch.randn(6, 8, device=gpu.device, requires_grad=True)
+    labels = torch.tensor([0, -100, 2, 3, -100, 5], device=gpu.device)
+    with gpu.without_syncs():
+        loss = layers.linear_cross_entropy(x, x, labels, skip_ignored=False)
+        loss.backward()
+    torch.testing.assert_close(loss, layers.linear_cross_entropy(x, x, labels))
 
 
 BAD_INDICES = [
@@ -85,6 +98,12 @@ BAD_INDICES = [
         "x[:, None], x.new_tensor([0, 2]).int(), x[:1, None, None])",
         "longer than the rotary table",
     ),
+    (
+        "layers.fused_apply_rotary_pos_emb_thd("
+        "x[:, None], x.new_tensor([1, 1]).int(), x[:, None, None])",
+        "cu_seqlens must rise from 0",
+    ),
+    ("layers.linear_cross_entropy(x, x, x.new_tensor([1, 2]).long())", "a label of the cross"),
 ]
 
 

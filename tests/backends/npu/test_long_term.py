@@ -8,7 +8,7 @@ from tests.training import ROOT
 
 pytestmark = needs_torch_npu
 
-SOURCE = "".join(path.read_text() for path in sorted(ROOT.glob("backends/npu/*.py")))
+SOURCE = "".join(path.read_text() for path in sorted(ROOT.glob("backends/npu/**/*.py")))
 
 
 def defined_in(module):

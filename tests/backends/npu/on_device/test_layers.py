@@ -8,6 +8,7 @@ import apex_adapt
 from apex_adapt import amp, layers, optimizers
 from apex_adapt.dispatch import FallbackError
 from tests.backends.npu.on_device.twins import later_generations_only
+from tests.backends.npu.simulator.kernels import KernelError
 from tests.layers.samples import result_and_gradients
 
 pytestmark = pytest.mark.filterwarnings("ignore:Cannot create tensor with internal format")
@@ -29,6 +30,26 @@ def rotary(x, weight, mask, table):
     return layers.fused_apply_rotary_pos_emb_cached(x, table, table)
 
 
+def add_rms_norm(x, weight, mask, table):
+    return layers.fused_add_rms_norm(x, x.detach(), table[0, 0, 0])[0]
+
+
+def add_layer_norm(x, weight, mask, table):
+    return layers.fused_add_layer_norm(x, x.detach(), table[0, 0, 0], table[1, 0, 0])[0]
+
+
+def swiglu(x, weight, mask, table):
+    return layers.swiglu(x)
+
+
+def geglu(x, weight, mask, table):
+    return layers.geglu(x)
+
+
+def rotary_qk(x, weight, mask, table):
+    return layers.apply_rotary_pos_emb(x, x.detach(), x.detach()[0, 0], x.detach()[0, 1])[0]
+
+
 def arguments(device):
     torch.manual_seed(0)
     x, weight, table = torch.randn(2, 3, 32, 128), torch.randn(128), torch.rand(2, 1, 1, 128)
@@ -37,20 +58,28 @@ def arguments(device):
 
 
 @pytest.mark.parametrize(
-    ("layer", "kernel", "most"),
+    ("layer", "kernel", "fused", "most"),
     [
-        (layer_norm, "LayerNorm", 2),
-        (rms_norm, "RmsNorm", 2),
-        (softmax, "ScaledMaskedSoftmax", 6),
-        (rotary, "Rotary", 4),
+        (layer_norm, "LayerNorm", 2, 2),
+        (rms_norm, "RmsNorm", 2, 2),
+        (softmax, "ScaledMaskedSoftmax", 2, 6),
+        (rotary, "Rotary", 2, 4),
+        (add_rms_norm, "RmsNorm", 2, 2),
+        (add_layer_norm, "LayerNorm", 2, 2),
+        (swiglu, "SwiGlu", 2, 2),
+        (geglu, "GeGlu", 3, 3),
+        (rotary_qk, "Rotary", 4, 7),
     ],
 )
 @later_generations_only
-def test_a_layer_runs_its_fused_kernel_each_way_without_a_sync(layer, kernel, most, simulated):
+def test_a_layer_runs_its_fused_kernel_each_way_without_a_sync(
+    layer, kernel, fused, most, simulated
+):
     x, *rest = arguments("npu")
     with simulated.recording() as log:
-        torch.autograd.grad(layer(x.requires_grad_(), *rest), x, x)
-    assert sum(kernel in name for name in log.launches) == 2, log.launches
+        y = layer(x.requires_grad_(), *rest)
+        torch.autograd.grad(y, x, y)
+    assert sum(kernel in name for name in log.launches) == fused, log.launches
     assert len(log.launches) <= most, log.launches
     assert not log.syncs
 
@@ -95,3 +124,67 @@ def test_masks_and_gelu_do_not_look_like_an_overflow(opt_level, use_profile):
         scaled.backward()
     optimizer.step()
     assert not amp.last_step_skipped(optimizer)
+
+
+@later_generations_only
+def test_the_head_and_its_loss_take_one_sync_or_none_and_agree_with_the_cpu(simulated):
+    def loss(device, **options):
+        torch.manual_seed(0)
+        inputs = [torch.randn(n, 16).bfloat16().to(device).requires_grad_() for n in (6, 40)]
+        labels = torch.tensor([3, -100, 39, 0, -100, 7]).to(device)
+        with simulated.recording() as log:
+            value = layers.linear_cross_entropy(*inputs, labels, chunk_size=2, **options)
+            gradients = torch.autograd.grad(value, inputs)
+        return (value, gradients), log
+
+    expected, _ = loss("cpu")
+    for skip_ignored in (False, True):
+        actual, log = loss("npu", skip_ignored=skip_ignored)
+        assert_close(actual, expected, check_device=False, rtol=2e-2, atol=2e-2)
+        assert log.count("copy to_host") == skip_ignored
+
+
+def test_layer_norm_takes_16_bit_input_with_an_fp32_weight_and_no_bias():
+    def run(device):
+        x, weight, *_ = arguments(device)
+        inputs = [x.requires_grad_(), weight.requires_grad_()]
+        return result_and_gradients(
+            lambda *t: layers.fused_layer_norm_affine(*t, None, 128), inputs
+        )
+
+    assert_close(run("npu"), run("cpu"), check_device=False, rtol=2e-3, atol=4e-3)
+
+
+@pytest.mark.parametrize("label", [-100, -1, 200])
+def test_a_label_out_of_range_fails_on_the_device(label, simulated):
+    x, labels = torch.ones(2, 200).to("npu"), torch.tensor([1, label]).to("npu")
+    with pytest.raises(KernelError, match="out of range"):
+        layers.softmax_cross_entropy(x, labels, padding_idx=0)
+    with pytest.raises(KernelError, match="out of range"):
+        layers.linear_cross_entropy(x.T[:2], x.T, labels, ignore_index=0)
+
+
+@pytest.mark.parametrize("offsets", [[2, 4], [0, 4], [0, 4, 2, 6]])
+def test_malformed_offsets_fail_on_the_device_without_a_sync(offsets, simulated):
+    x, angles = torch.ones(6, 1, 128).to("npu"), torch.ones(8, 1, 1, 128).to("npu")
+    offsets = torch.tensor(offsets).to("npu")
+    with simulated.recording() as log, pytest.raises(IndexError, match="out of bounds"):
+        layers.fused_apply_rotary_pos_emb_thd(x, offsets, angles)
+    assert not log.syncs
+
+
+@later_generations_only
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="an older torch_npu may lack the kernel")
+def test_a_weight_gradient_is_one_matmul_with_no_widened_copy(simulated):
+    x, out = torch.randn(8, 16).half().to("npu"), torch.ones(16, 16).to("npu")
+    with simulated.recording() as log:
+        layers.wgrad_gemm_accum_fp32(x, x, out)
+    assert log.launches == ["aclnnAddmm"]
+    assert_close(out.cpu(), 1 + x.cpu().float().T @ x.cpu().float())
+
+
+def test_rotated_queries_can_be_written_to():
+    x, *_ = arguments("npu")
+    q, table = x.transpose(1, 2).requires_grad_(), x[0, :, 0]
+    layers.apply_rotary_pos_emb(q, q, table, table)[0].mul_(2).sum().backward()
+    assert q.grad.shape == q.shape

@@ -78,6 +78,8 @@ def test_each_op_that_the_backend_launches_has_a_kernel_in_the_long_term_version
                 case.run()
     assert torch.ops.aten.where.self_out in log.ops
     for op in log.ops:
+        if op.name() == "aten::addmm.dtype_out":  # used only where torch_npu has it
+            continue
         composite = op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeExplicitAutograd)
         assert composite or f"func: {op.name().split('::')[1]}(" in listed
 

@@ -151,3 +151,19 @@ def _geglu_grad(device, dy, x, gelu, dim, approximate, activate_left):
         dy * other, gate, approximate=("none", "tanh")[approximate]
     )
     return torch.cat([dgate, dy.float() * gelu][::order], dim)
+
+
+@_registers(_KERNELS, "addmm")
+def _addmm(device, addend, first, second, *rest):
+    """It works in fp32 and rounds once. `rest` may begin with a dtype, and end with `out`."""
+    beta, alpha = (value for value in rest if isinstance(value, (int, float)))
+    result = torch.addmm(addend.float(), first.float(), second.float(), beta=beta, alpha=alpha)
+    return rest[-1].copy_(result) if torch.is_tensor(rest[-1]) else result
+
+
+@_registers(_KERNELS, "gather")
+def _gather(device, x, dim, index, sparse_grad):
+    """aclnnGather counts a negative index from the end, and asserts only on one beyond either."""
+    size = x.shape[dim]
+    _require(bool(((-size <= index) & (index < size)).all()), "gather: an index is out of range")
+    return x.gather(dim, index.remainder(max(size, 1)))
