@@ -13,6 +13,8 @@ from apex_adapt._bench.contenders import Ours, Stock
 from apex_adapt._bench.timing import Trial, interleave, timed
 from examples.tiny_lm import TinyLM, next_token_loss
 
+from .results import Row
+
 
 def iteration_trial(contender: Ours | Stock, batch: tuple[Tensor, Tensor]) -> Trial:
     def iteration() -> None:
@@ -29,8 +31,12 @@ def random_batch(size: int) -> tuple[Tensor, Tensor]:
     return x, y
 
 
-def real_model() -> Iterator[str]:
-    """In one process stock PyTorch gets amp's op lists and half matmuls too, which favours it."""
+def real_model() -> Iterator[Row]:
+    """An iteration of distilgpt2 with amp alone, in fp16.
+
+    64 tokens, and no fused layers. Stock is autocast or fp32 master copies, with `GradScaler` and
+    fused AdamW. In one process it gets amp's op lists and half matmuls too, which favours it.
+    """
     from transformers import AutoModelForCausalLM
 
     def model() -> nn.Module:
@@ -45,13 +51,22 @@ def real_model() -> Iterator[str]:
             "combine_grad": Ours(model(), level, combine_grad=True),
         }
         times = interleave({k: iteration_trial(c, batch) for k, c in contenders.items()}, rounds=21)
-        stock = times.pop("stock")
-        ours = (f"{name} {time * 1e3:.0f} ms ({stock / time:.2f}x)" for name, time in times.items())
-        yield f"{level} iteration, distilgpt2: stock {stock * 1e3:.0f} ms, {', '.join(ours)}"
+        figures = {
+            "Stock (ms)": times["stock"] * 1e3,
+            "Ours (ms)": times["default"] * 1e3,
+            "With combine_grad (ms)": times["combine_grad"] * 1e3,
+            "Speed (times stock's)": times["stock"] / times["default"],
+        }
+        yield Row(level, figures)
         amp.reset()
 
 
-def against_fp32() -> Iterator[str]:
+def against_fp32() -> Iterator[Row]:
+    """An iteration of the demo's byte-level transformer in fp16, against fp32.
+
+    1,024 tokens, and no fused layers. Stock fp16 is timed before `amp.initialize`, whose half
+    matmuls on a CPU would serve it too.
+    """
     batch, device = random_batch(16), apex_adapt.device()
     for level in ("O1", "O2"):
         stock = iteration_trial(Stock(TinyLM().to(device), level), batch)
@@ -61,9 +76,11 @@ def against_fp32() -> Iterator[str]:
             "ours": iteration_trial(Ours(TinyLM().to(device), level), batch),
         }
         times = interleave(trials, rounds=31)
-        yield (
-            f"{level} iteration, the demo's transformer: fp32 {times['fp32'] * 1e3:.0f} ms, ours "
-            f"{times['ours'] * 1e3:.0f} ms ({times['ours'] / times['fp32']:.2f} of fp32's time), "
-            f"stock {alone * 1e3:.0f} ms"
-        )
+        figures = {
+            "Stock fp32 (ms)": times["fp32"] * 1e3,
+            "Stock fp16 (ms)": alone * 1e3,
+            "Ours (ms)": times["ours"] * 1e3,
+            "Speed (times fp32's)": times["fp32"] / times["ours"],
+        }
+        yield Row(level, figures)
         amp.reset()

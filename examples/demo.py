@@ -1,29 +1,30 @@
-"""Trains a small language model in mixed precision, and times it beside stock PyTorch."""
+"""Trains a small language model, then compares a step's time and memory with stock PyTorch's."""
 
 from __future__ import annotations
 
 import argparse
 import itertools
+import os
 import statistics
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
 
 import apex_adapt
-from apex_adapt import amp, optimizers
-from apex_adapt._bench.contenders import Ours, Stock
-from apex_adapt._bench.timing import interleave
-from apex_adapt._bench.update import update_trial
-from benchmarks.iteration import iteration_trial
+from apex_adapt import amp, layers, optimizers
+from benchmarks import training
 
 from .text import Windows, read_text
+from .tiny_llama import TinyLlama
 from .tiny_lm import TinyLM, as_bytes, next_token_loss
 
 
 def train(data: Windows, opt_level: str, seconds: float, steps: int | None) -> None:
     device = apex_adapt.device()
     model = TinyLM().to(device)
+    layers.fuse_layers(model)
     optimizer = optimizers.FusedAdam(model.parameters(), lr=2e-3, weight_decay=0.01)
     model, optimizer = amp.initialize(model, optimizer, opt_level=opt_level, combine_grad=True)
     warmup = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=0.05, total_iters=30)
@@ -53,26 +54,43 @@ def train(data: Windows, opt_level: str, seconds: float, steps: int | None) -> N
             break
 
 
-def compare(data: Windows, opt_level: str) -> None:
-    device = apex_adapt.device()
-    batch = data.sample(device)
-    amp.reset()
-    stock, fp32 = (Stock(TinyLM().to(device), level) for level in (opt_level, "O0"))
-    # Timed first, because amp's faster half matmuls on a CPU would serve stock PyTorch as well.
-    alone = interleave({"stock": iteration_trial(stock, batch)}, rounds=2, warmup=1)
-    ours = Ours(TinyLM().to(device), opt_level, combine_grad=True)
-    whole = interleave(
-        {"ours": iteration_trial(ours, batch), "fp32": iteration_trial(fp32, batch)}, rounds=9
-    )
-    update = interleave({"ours": update_trial(ours), "stock": update_trial(stock)}, rounds=30)
+def llama(shape: training.Shape) -> TinyLlama:
+    return TinyLlama(shape.vocabulary, shape.width, shape.hidden, shape.layers, shape.heads)
 
-    print(f"\n{'step time, in ms':<34}{'apex-adapt':>12}{'stock PyTorch':>15}")
-    for name, mine, theirs in [
-        ("unscale + clip + AdamW + zero_grad", update["ours"], update["stock"]),
-        (f"whole iteration at {opt_level}", whole["ours"], alone["stock"]),
-    ]:
-        print(f"{name:<34}{mine * 1e3:12.1f}{theirs * 1e3:15.1f}")
-    print(f"{'whole iteration in fp32':<34}{'':12}{whole['fp32'] * 1e3:15.1f}")
+
+def compare(shape: training.Shape = training.LARGE_VOCABULARY) -> None:
+    # Many CPUs cannot multiply bf16 matrices, and stock PyTorch is then at its best in fp32.
+    autocast = apex_adapt.device().type != "cpu"
+    precision = "bf16 autocast" if autocast else "fp32"
+    recipes: dict[str, training.Recipe] = {
+        f"stock PyTorch, {precision}": partial(training.stock, autocast=autocast),
+        f"apex-adapt, {precision}": partial(training.ours, autocast=autocast),
+        "apex-adapt, bf16 and 8-bit state": training.ours_compact,
+    }
+    print(
+        f"\nA whole step of a {shape.layers}-layer Llama with {shape.vocabulary:,} classes, "
+        f"on {shape.batch[0]} x {shape.batch[1]} tokens:",
+        flush=True,
+    )
+    results = training.compare(llama, shape, recipes, rounds=3)
+    print(f"{'':34}{'time':>10}{'memory above weights':>23}{'loss':>9}")
+    for name, result in results.items():
+        milliseconds = result.seconds * 1e3
+        print(f"{name:34}{milliseconds:7,.0f} ms{result.megabytes:19,.0f} MiB{result.loss:9.3f}")
+
+    stock, ours, compact = results.values()
+
+    def gain(result: training.Result) -> str:
+        speed, memory = stock.seconds / result.seconds, result.megabytes / stock.megabytes
+        return f"{speed:.2f}x stock PyTorch's speed in {memory:.0%} of its memory"
+
+    print(
+        "\nIn your own script:\n"
+        "    layers.fuse_layers(model, loss=True)\n"
+        "    optimizer = optimizers.FusedAdam(model.parameters())\n"
+        f"Here that gave {gain(ours)}.\n"
+        f'With O2 in bf16 and storage="8bit" too, it gave {gain(compact)}.'
+    )
 
 
 def main() -> None:
@@ -81,7 +99,7 @@ def main() -> None:
     parser.add_argument("--opt-level", choices=["O1", "O2"], default="O2")
     parser.add_argument("--profile", help="a device profile: a shipped name or a path")
     length = parser.add_mutually_exclusive_group()
-    length.add_argument("--seconds", type=float, default=40, help="how long to train (default 40)")
+    length.add_argument("--seconds", type=float, default=15, help="how long to train (default 15)")
     length.add_argument("--steps", type=int, help="train for this many steps instead")
     args = parser.parse_args()
     if not args.seconds > 0 or (args.steps is not None and args.steps < 1):
@@ -89,13 +107,17 @@ def main() -> None:
 
     try:
         apex_adapt.use_profile(args.profile)
-        print(apex_adapt.explain(), end="\n\n")
+        print(*apex_adapt.explain().splitlines()[:3], sep="\n")
     except apex_adapt.dispatch.ProfileError as error:
         raise SystemExit(str(error)) from None
+    if args.profile:
+        os.environ["APEX_ADAPT_PROFILE"] = args.profile  # for the processes that `compare` starts
     torch.manual_seed(0)
     data = Windows(as_bytes(read_text(args.data)), batch_size=16, length=64)
+    print(f"\nTraining a byte-level transformer at {args.opt_level}:")
     train(data, args.opt_level, args.seconds, args.steps)
-    compare(data, args.opt_level)
+    amp.reset()
+    compare()
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from ._bias_act import fused_bias_activation
 from ._bottleneck import Bottleneck, FrozenBatchNorm2d, SpatialBottleneck
 from ._cross_entropy import SoftmaxCrossEntropyLoss, softmax_cross_entropy
 from ._dense import MLP, FusedDense, FusedDenseGeluDense, fused_dense
-from ._fuse import FusionReport, fuse_layers
+from ._fuse import FusionReport, fuse_layers, unfuse_layers
 from ._gated import geglu, swiglu
 from ._index_mul import index_mul_2d
 from ._linear_cross_entropy import FusedLinearCrossEntropy, linear_cross_entropy
@@ -90,6 +90,7 @@ __all__ = [
     "scaled_upper_triang_masked_softmax",
     "softmax_cross_entropy",
     "swiglu",
+    "unfuse_layers",
     "wgrad_gemm_accum_fp16",
     "wgrad_gemm_accum_fp32",
 ]

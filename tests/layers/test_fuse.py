@@ -2,6 +2,7 @@ import copy
 import pickle
 from contextlib import nullcontext
 from itertools import product
+from pathlib import Path
 
 import pytest
 import torch
@@ -110,6 +111,75 @@ class CenteredLayerNorm(WrittenRMSNorm):
         return self.weight * self.normalized(x - x.mean(-1, keepdim=True))
 
 
+class BiasedLayerNorm(nn.Module):
+    """nanoGPT's has its eps written in, and older code calls the parameters gamma and beta."""
+
+    def __init__(self):
+        super().__init__()
+        self.gamma, self.beta = nn.Parameter(torch.randn(6)), nn.Parameter(torch.randn(6))
+
+    def forward(self, x):
+        return nn.functional.layer_norm(x, self.gamma.shape, self.gamma, self.beta, 1e-6)
+
+
+class OffsetLayerNorm(nn.LayerNorm):
+    def forward(self, x):
+        return nn.functional.layer_norm(x, [6], self.weight + 1, self.bias, self.eps)
+
+
+class WeightlessRMSNorm(nn.Module):
+    eps = 0.1
+
+    def forward(self, x):
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.eps)
+
+
+class PermutingLayerNorm(nn.LayerNorm):
+    def forward(self, x):
+        return super().forward(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+class ChannelLayerNorm(nn.LayerNorm):
+    def forward(self, x):
+        variance, mean = torch.var_mean(x, 1, correction=0, keepdim=True)
+        scaled = (x - mean) / (variance + self.eps).sqrt() * self.weight[:, None, None]
+        return scaled + self.bias[:, None, None]
+
+
+class EitherLayerNorm(nn.LayerNorm):
+    def forward(self, x):
+        axis = 1 if x.dim() == 4 else -1
+        return super().forward(x.movedim(axis, -1)).movedim(-1, axis)
+
+
+@pytest.mark.parametrize(
+    ("make", "rank"),
+    [
+        (OffsetRMSNorm, 3),
+        (OffsetRMSNorm, 5),
+        (CenteredLayerNorm, 2),
+        (BiasedLayerNorm, 3),
+        (lambda: OffsetLayerNorm(6, eps=0.1), 3),
+        (WeightlessRMSNorm, 3),
+        (lambda: PermutingLayerNorm(6, eps=0.1), 4),
+        (lambda: ChannelLayerNorm(6, eps=0.1), 4),
+        (lambda: EitherLayerNorm(6, eps=0.1), 3),
+        (lambda: EitherLayerNorm(6, eps=0.1), 4),
+    ],
+)
+def test_every_common_form_of_norm_is_fused(make, rank, profile_keys):
+    profile_keys(strict=True)
+    norm = randomized(make())
+    inputs = [(torch.randn([6] * rank) / 500).requires_grad_(), *norm.parameters()]
+    expected = result_and_gradients(lambda x, *_: norm(x), inputs)
+    assert layers.fuse_layers(norm).fused
+    with torch.profiler.profile() as profiler:
+        actual = result_and_gradients(lambda x, *_: norm(x), inputs)
+    assert "FusedNormBackward" in {event.name for event in profiler.events()}
+    assert_close(actual, expected, rtol=1e-3, atol=1e-3)
+    assert actual[0].stride() == expected[0].stride()
+
+
 class OuterEpsRMSNorm(WrittenRMSNorm):
     def forward(self, x):
         return self.weight * x / (x.pow(2).mean(-1, keepdim=True).sqrt() + self.variance_epsilon)
@@ -136,11 +206,6 @@ class ImageRMSNorm(WrittenRMSNorm):
         return super().forward(x.permute(0, 2, 3, 1))
 
 
-class ChannelsFirst(nn.LayerNorm):
-    def forward(self, x):
-        return super().forward(x.mT).mT
-
-
 def wrapped():
     norm = nn.LayerNorm(6)
     norm.forward = torch.no_grad()(norm.forward)
@@ -150,16 +215,14 @@ def wrapped():
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (OffsetRMSNorm, "does not compute"),
-        (CenteredLayerNorm, "does not compute"),
         (lambda: OuterEpsRMSNorm(eps=1e-6), "does not compute"),
         (DetachedRMSNorm, "does not compute"),
         (lambda: DroppingRMSNorm().eval(), "does not compute"),
         (lambda: OffsetRMSNorm(width=0), "before sharding"),
         (GatedRMSNorm, "more than one argument"),
-        (ImageRMSNorm, "failed on a trial input"),
-        (lambda: WrittenRMSNorm(eps=None), "no eps named"),
-        (lambda: ChannelsFirst(6), "a forward of its own"),
+        (ImageRMSNorm, "does not compute"),
+        (lambda: WrittenRMSNorm(eps=None), "failed on a trial input"),
+        (lambda: WrittenRMSNorm(width=(2, 3)), "other state than"),
         (lambda: nn.utils.parametrizations.weight_norm(nn.LayerNorm(6)), "parametrizations"),
         (wrapped, "forward replaced"),
     ],
@@ -215,3 +278,35 @@ def test_a_fused_model_can_still_be_traced_by_fx():
 def test_a_model_without_values_can_be_fused_in_any_mode():
     with torch.device("meta"), torch.inference_mode():
         assert len(layers.fuse_layers(network()).fused) == 5
+
+
+def test_the_report_has_one_line_for_each_kind_that_was_left():
+    model = nn.Sequential(*(DetachedRMSNorm() for _ in range(3)), GatedRMSNorm(), nn.LayerNorm(6))
+    report = layers.fuse_layers(model)
+    assert list(report.skipped) == ["0", "1", "2", "3"]
+    assert [line.split(":")[0] for line in str(report).splitlines()] == [
+        "fused 1 LayerNorm",
+        "left 0 and 2 more",
+        "left 3",
+    ]
+
+
+def test_a_fused_class_makes_unfused_modules():
+    norm = OffsetRMSNorm()
+    layers.fuse_layers(norm)
+    assert (type(norm).__name__, repr(norm)) == ("OffsetRMSNorm", "FusedOffsetRMSNorm()")
+    other = type(norm)(width=3)
+    assert (type(other), len(other.weight)) == (OffsetRMSNorm, 3)
+
+
+def test_a_model_that_the_first_release_fused_and_pickled_runs_fused(profile_keys):
+    profile_keys(strict=True)
+    stored = torch.load(
+        Path(__file__).parents[1] / "fixtures/fused_model_v1.pt", weights_only=False
+    )
+    model, x = stored["model"], stored["input"]
+    assert_close(model(x), stored["output"])
+    assert {type(model[i](x).grad_fn).__name__ for i in (2, 4, 5)} == {"FusedNormBackward"}
+    layers.unfuse_layers(model)
+    assert list(map(type, model)) == list(map(type, network()))
+    assert_close(model(x), stored["output"], rtol=1e-4, atol=1e-4)

@@ -29,13 +29,12 @@ def pretrained(kind, name):
         pytest.skip(f"cannot fetch {name}: {error}")
 
 
-def losses(model, tokens, fused_loss):
+def losses(model, tokens):
     torch.manual_seed(0)  # the same dropout
     optimizer = optimizers.FusedAdam(model.train().parameters(), lr=1e-4)
     for _ in range(4):
         optimizer.zero_grad()
-        output = model(tokens, labels=tokens, use_cache=False)
-        loss = fused_loss(output.logits) if fused_loss else output.loss
+        loss = model(tokens, labels=tokens, use_cache=False).loss
         loss.backward()
         optimizer.step()
         yield loss.item()
@@ -43,33 +42,22 @@ def losses(model, tokens, fused_loss):
 
 @pytest.mark.filterwarnings("default")  # the hub's client warns about its own settings
 @pytest.mark.parametrize(
-    ("kind", "name", "shift", "report"),
+    ("kind", "name", "norms"),
     [
-        ("AutoModelForCausalLM", "distilbert/distilgpt2", 1, "fused 13 LayerNorm"),
-        ("AutoModelForSeq2SeqLM", "google-t5/t5-small", 0, "fused 32 T5LayerNorm"),
+        ("AutoModelForCausalLM", "distilbert/distilgpt2", "13 LayerNorm"),
+        ("AutoModelForSeq2SeqLM", "google-t5/t5-small", "32 T5LayerNorm"),
     ],
     ids=["distilgpt2", "t5-small"],
 )
-def test_a_fine_tune_has_the_same_losses_with_fused_layers(kind, name, shift, report, profile_keys):
-    def fused_loss(logits):
-        logits, labels = logits[:, : tokens.shape[1] - shift], tokens[:, shift:]
-        return layers.softmax_cross_entropy(logits.flatten(0, 1), labels.flatten()).mean()
-
+def test_a_fine_tune_has_the_same_losses_with_fused_layers(kind, name, norms, profile_keys):
     profile_keys(strict=True)
     model, tokenizer = pretrained(kind, name)
     tokens = torch.tensor([tokenizer(line).input_ids[:16] for line in TEXT])
-    expected = list(losses(copy.deepcopy(model), tokens, None))
-    assert str(layers.fuse_layers(model)) == report
-    assert list(losses(model, tokens, fused_loss)) == pytest.approx(expected, rel=1e-4)
+    expected = list(losses(copy.deepcopy(model), tokens))
+    assert norms in str(layers.fuse_layers(model, loss=True))
+    assert model.train()(tokens, labels=tokens).logits is None
+    assert list(losses(model, tokens)) == pytest.approx(expected, rel=1e-4)
     assert expected[-1] < expected[0]
-
-
-def test_llamas_norm_is_fused_and_gemmas_is_not():
-    from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
-    from transformers.models.llama.modeling_llama import LlamaRMSNorm
-
-    report = layers.fuse_layers(torch.nn.Sequential(LlamaRMSNorm(64), GemmaRMSNorm(64)))
-    assert (list(report.fused), list(report.skipped)) == (["0"], ["1"])
 
 
 def test_t5_in_float16_keeps_working_with_its_float32_residual():

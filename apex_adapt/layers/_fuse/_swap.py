@@ -1,0 +1,131 @@
+"""Gives one module a subclass of its own class, in place, and takes it away again.
+
+So the module's parameters, hooks and attributes stay. The subclass has the name of the original,
+and code that picks modules by `isinstance` or by class name still finds it.
+"""
+
+from __future__ import annotations
+
+from functools import lru_cache, wraps
+from typing import Any, Callable, ClassVar, Mapping, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ... import _torch
+from .._op import fall_back
+from ._trial import Unproven
+
+
+class Fused:
+    """The base of the mixins, one of which comes before the module's own class in its subclass."""
+
+    _part: ClassVar[str] = ""
+    """What the mixin fuses, if that is not the whole module."""
+
+    _facts: ClassVar[tuple[str, ...]] = ()
+    """The attributes in which the module keeps what its trial found."""
+
+    _original: ClassVar[Any]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """`type(module)(...)` makes an unfused module, since the new one has had no trial."""
+        self.__class__ = self._original
+        type(self).__init__(self, *args, **kwargs)
+
+    def __reduce_ex__(self: Any, protocol: Any) -> Any:
+        """pickle cannot find a class that was made at run time."""
+        return blank, type(self).__bases__, self.__getstate__()
+
+    def _get_name(self) -> str:
+        return f"Fused{type(self).__name__}"
+
+    def _fused_forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._own_forward(*args, **kwargs)
+
+    def _own_forward(self, *args: Any, **kwargs: Any) -> Any:
+        original: Any = super()
+        return original.forward(*args, **kwargs)
+
+
+class Swap(NamedTuple):
+    """A proved change to one module."""
+
+    module: nn.Module
+    mixin: type[Fused]
+    facts: Mapping[str, Any]
+
+    @property
+    def label(self) -> str:
+        name = type(self.module).__name__
+        return f"{name} ({self.mixin._part})" if self.mixin._part else name
+
+
+def apply(swap: Swap) -> None:
+    module, original = swap.module, type(swap.module)
+    module.__class__ = _subclass(swap.mixin, original)
+    # amp's wrapper follows the module into its new class. Most others hold on to the old forward.
+    if getattr(module.forward, "__func__", None) is not type(module).forward:
+        module.__class__ = original
+        raise Unproven("has had its forward replaced; fuse the model before wrapping it")
+    vars(module).update(swap.facts)
+
+
+def undo(module: Fused) -> None:
+    for name in module._facts:
+        vars(module).pop(name, None)
+    module.__class__ = _without_mixin(type(module))
+
+
+def blank(mixin: type[Fused], original: type) -> Any:
+    return object.__new__(_subclass(mixin, original))
+
+
+def is_ordinary(x: Any) -> bool:
+    """Not a nested tensor, a DTensor, or a proxy of torch.fx."""
+    return isinstance(x, _torch.FakeTensor) or (
+        type(x) in (Tensor, nn.Parameter) and not x.is_nested
+    )
+
+
+def note_unfused(op: str, x: Any, reason: str) -> None:
+    """Records that a call on `x` runs the model's own code, for `explain` and strict profiles."""
+    if isinstance(x, Tensor) and not torch.compiler.is_compiling():
+        fall_back(op, x.device, f"{reason} needs the unfused module")
+
+
+@lru_cache(maxsize=None)
+def _subclass(mixin: type[Fused], original: Any) -> Any:
+    # torch's tracers do not look inside a class that seems to be torch's own.
+    is_torchs = original.__module__.startswith("torch.")
+    namespace = {
+        "__module__": __name__ if is_torchs else original.__module__,
+        "__qualname__": original.__qualname__,
+        "_original": original,
+        "forward": _forward(mixin, original),
+    }
+    return type(original.__name__, (mixin, original), namespace)
+
+
+def _forward(mixin: type[Fused], original: Any) -> Callable[..., Any]:
+    """Has the original's signature, from which trainers learn what to pass."""
+
+    @wraps(original.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # A wrapper may keep this function after `undo`. ONNX has none of our ops.
+        if isinstance(self, mixin) and not torch.onnx.is_in_onnx_export():
+            return self._fused_forward(*args, **kwargs)
+        return original.forward(self, *args, **kwargs)
+
+    # torch.compile allows each code object only a few variants, so classes must not share one.
+    forward.__code__ = forward.__code__.replace(co_name=f"forward_of_{original.__name__}")
+    return forward
+
+
+def _without_mixin(cls: type) -> Any:
+    """FSDP and parametrizations put a subclass of their own on top of ours, which must stay."""
+    if not issubclass(cls, Fused):
+        return cls
+    if "_original" in vars(cls):
+        return cls._original
+    return type(cls.__name__, tuple(map(_without_mixin, cls.__bases__)), dict(vars(cls)))

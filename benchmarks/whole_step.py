@@ -1,0 +1,135 @@
+"""Whole training steps of transformers' Llama: forward, backward, clip and AdamW."""
+
+from __future__ import annotations
+
+from functools import partial
+from importlib.util import find_spec
+from typing import Iterator, Mapping
+
+from torch import nn
+
+import apex_adapt
+
+from .results import Row
+from .training import (
+    LARGE_VOCABULARY,
+    Recipe,
+    Result,
+    Shape,
+    Step,
+    compare,
+    ours,
+    ours_compact,
+    stock,
+)
+
+SMALL_VOCABULARY = Shape(8192, 512, 1536, 4, 8, (2, 512))
+BILLION = Shape(49152, 2048, 8192, 12, 32, (4, 2048))
+
+
+def llama(shape: Shape) -> nn.Module:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(
+        vocab_size=shape.vocabulary,
+        hidden_size=shape.width,
+        intermediate_size=shape.hidden,
+        num_hidden_layers=shape.layers,
+        num_attention_heads=shape.heads,
+        max_position_embeddings=shape.batch[1],
+        use_cache=False,
+    )
+    return LlamaForCausalLM(config)
+
+
+def liger(model: nn.Module) -> Step:
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+    apply_liger_kernel_to_llama(model=model)
+    return stock(model, autocast=True)
+
+
+def _rows(shape: Shape, results: Mapping[str, Result]) -> Iterator[Row]:
+    """Each result beside the first."""
+    first = next(iter(results.values()))
+    for name, result in results.items():
+        figures = {
+            "Step (ms)": result.seconds * 1e3,
+            "Tokens per second": shape.batch[0] * shape.batch[1] / result.seconds,
+            "Speed (times stock's)": first.seconds / result.seconds,
+            "Peak above the weights (MiB)": result.megabytes,
+            "Memory (% of stock's)": 100 * result.megabytes / first.megabytes,
+            "Last loss": f"{result.loss:.4f}",
+        }
+        if result.share_in_products is not None:
+            figures["In matmuls and attention (%)"] = 100 * result.share_in_products
+        yield Row(name, figures)
+
+
+def _in_fp32(shape: Shape) -> Iterator[Row]:
+    recipes: dict[str, Recipe] = {
+        "Stock PyTorch": stock,
+        "apex-adapt": ours,
+        "torch.compile": partial(stock, compiled=True),
+    }
+    on_cpu = apex_adapt.device().type == "cpu"
+    return _rows(shape, compare(llama, shape, recipes, rounds=7, profile=on_cpu))
+
+
+def whole_step() -> Iterator[Row]:
+    """A whole training step of a Llama, in fp32.
+
+    Forward, backward, clip and AdamW of transformers' Llama with a vocabulary of 49,152, width 256,
+    an MLP of 768 and 4 layers, on 4 x 512 tokens. Stock is eager, with `AdamW(fused=True)`.
+    apex-adapt is `fuse_layers(model, loss=True)` and `FusedAdam`. Each has its own process and the
+    default allocator, and they take steps in turn; times are medians. On a CPU, memory is the
+    process's resident peak, which for `torch.compile` includes the compiler.
+    """
+    return _in_fp32(LARGE_VOCABULARY)
+
+
+def whole_step_small_vocabulary() -> Iterator[Row]:
+    """A whole training step of a Llama whose vocabulary matters less, in fp32.
+
+    As the other whole step, with a vocabulary of 8,192, width 512, an MLP of 1,536 and 4 layers, on
+    2 x 512 tokens. The head has a quarter of the arithmetic here, and three quarters there.
+    """
+    return _in_fp32(SMALL_VOCABULARY)
+
+
+def whole_step_bf16() -> Iterator[Row]:
+    """A whole training step of a Llama, in bf16.
+
+    The model and method of the whole step in fp32. Stock runs under `torch.autocast`. Its time is
+    a fair one only on a processor that multiplies bf16 matrices.
+    """
+    recipes: dict[str, Recipe] = {
+        "Stock PyTorch, autocast": partial(stock, autocast=True),
+        "apex-adapt, autocast": partial(ours, autocast=True),
+        'apex-adapt, O2 and storage="8bit"': ours_compact,
+    }
+    return _rows(LARGE_VOCABULARY, compare(llama, LARGE_VOCABULARY, recipes, rounds=5))
+
+
+def whole_step_billion(shape: Shape = BILLION) -> Iterator[Row]:
+    """A whole training step of a Llama of a billion parameters, in bf16.
+
+    Vocabulary 49,152, width 2,048, an MLP of 8,192 and 12 layers, on 4 x 2,048 tokens. All but the
+    O2 row keep fp32 weights under `torch.autocast`. The contenders run one after another, since no
+    device holds them all; stock needs about 45 GB. Memory is what torch's allocator handed out.
+    """
+    recipes: dict[str, Recipe] = {
+        "Stock PyTorch, autocast": partial(stock, autocast=True),
+        "apex-adapt, autocast": partial(ours, autocast=True),
+        'apex-adapt, O2 and storage="8bit"': ours_compact,
+        "torch.compile, autocast": partial(stock, autocast=True, compiled=True),
+    }
+    has_liger = find_spec("liger_kernel") is not None
+    if has_liger:
+        recipes["Liger Kernel, autocast"] = liger
+    results = {}
+    for name, recipe in recipes.items():
+        results.update(compare(llama, shape, {name: recipe}, rounds=11))
+    yield from _rows(shape, results)
+    if not has_liger:
+        yield Row("Liger Kernel, autocast", {"Step (ms)": "liger-kernel is not installed"})
