@@ -27,6 +27,7 @@ from ._overflow_log import OverflowLog
 from ._state import Call
 from ._step import stock_step
 from ._swap import move_state, state_for_copying, swap_in_masters, swap_out_masters, watch_loads
+from ._wrappers import Adapter, unwrap
 
 
 class Stash:
@@ -108,13 +109,8 @@ def as_list(optimizers: Any) -> list[Optimizer]:
     """One optimizer or several, each of them once."""
     listed = []
     for given in optimizers if isinstance(optimizers, (list, tuple)) else [optimizers]:
-        optimizer = getattr(given, "_amp_wrapped", given)  # LARC wraps one.
-        if not isinstance(optimizer, Optimizer):
-            raise TypeError(
-                "optimizers must be a torch.optim.Optimizer or a list of them; got "
-                f"{type(optimizer).__name__}"
-            )
-        listed.append(optimizer)
+        is_attached = isinstance(given, Optimizer) and "_amp_stash" in given.__dict__
+        listed.append(given if is_attached else unwrap(given))
     return list(dict.fromkeys(listed))
 
 
@@ -185,6 +181,8 @@ def attach(optimizer: Optimizer, call: Call) -> Gradients:
     elif call.options.cast_model_type:
         for param in stash.gradients.params:
             move_state(optimizer, param, param)  # state from before the cast follows it
+    if isinstance(optimizer, Adapter):
+        optimizer.give_to_wrapper({**bound, "_amp_stash": stash})
     call.optimizers.add(optimizer)
     return stash.gradients
 
@@ -196,6 +194,8 @@ def detach(optimizer: Optimizer) -> None:
     for name in ("__getstate__", *(method.__name__ for method in _ADDED)):
         vars(optimizer).pop(name, None)
     swap_out_masters(optimizer)
+    if isinstance(optimizer, Adapter):
+        optimizer.restore_wrapper()
     if isinstance(optimizer, FusedOptimizer):
         optimizer._start_engine()
 

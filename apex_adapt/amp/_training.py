@@ -81,7 +81,8 @@ def _begin(
 
 def master_params(optimizer: Optimizer) -> Iterator[Tensor]:
     """The tensors that the optimizer updates. After `scale_loss` their `.grad` is unscaled."""
-    gradients = _optimizer.gradients_of(optimizer)
+    inner = getattr(optimizer, "optimizer", None)  # as in Accelerate's wrapper
+    gradients = _optimizer.gradients_of(optimizer) or _optimizer.gradients_of(inner)
     if gradients is not None:
         gradients.expose()
     for group in optimizer.param_groups:

@@ -22,6 +22,8 @@ __all__ = ["clip_grad_norm_", "with_amp"]
 
 Schedule = TypeVar("Schedule")
 
+_EPS = 1e-6  # which a clip adds to the norm that it divides by
+
 
 def with_amp(
     schedule: Schedule, optimizers: Optimizer | Sequence[Optimizer], **options: Any
@@ -42,12 +44,12 @@ def with_amp(
 
 
 def clip_grad_norm_(
-    optimizer: Optimizer,
+    optimizer: Any,
     max_norm: float,
     norm_type: float = 2.0,
     group: dist.ProcessGroup | None = None,
 ) -> Tensor:
-    """Clips the total norm of all stages' gradients, and returns what it was.
+    """Clips the total norm of all stages' gradients, and returns what it was. It costs a sync.
 
     Args:
         optimizer: that of this rank's stages.
@@ -55,14 +57,13 @@ def clip_grad_norm_(
     """
     if not max_norm >= 0:
         raise ValueError(f"max_norm must be at least 0; got {max_norm}")
-    own = optimizer.clip_optimizer_grad_norm_fused(torch.inf, norm_type)  # type: ignore[attr-defined]
+    own = optimizer.clip_optimizer_grad_norm_fused(torch.inf, norm_type)
     norms = [torch.empty_like(own) for _ in range(dist.get_world_size(group))]
     dist.all_gather(norms, own, group)
     total = torch.linalg.vector_norm(torch.stack(norms), norm_type)
-    factor = (max_norm / (total + 1e-6)).clamp(max=1)
-    torch._foreach_mul_(
-        [p.grad for p in amp.master_params(optimizer) if p.grad is not None], factor
-    )
+    share = ((own + _EPS) / (total + _EPS)).item()  # this rank's part of the limit
+    if share > 0:  # or else a stage has overflowed, and the step will be skipped
+        optimizer.clip_optimizer_grad_norm_fused(max_norm * share, norm_type)
     return total
 
 

@@ -158,7 +158,7 @@ class Lit(lightning.LightningModule):
     def on_train_batch_end(self, outputs, ids, index):
         if (index + 1) % ACCUMULATED == 0:
             optimizer, norm = self.optimizers(), self.trainer.callback_metrics["grad_norm"]
-            self.run.note_step(norm, amp.last_step_skipped(optimizer.optimizer), optimizer)
+            self.run.note_step(norm, amp.last_step_skipped(optimizer), optimizer)
 
 
 def lightning_setup():
@@ -219,7 +219,7 @@ def in_fabric(run):
             optimizer.step()
             optimizer.zero_grad()
             scheduler.step()
-            run.note_step(norm, amp.last_step_skipped(optimizer.optimizer), optimizer)
+            run.note_step(norm, amp.last_step_skipped(optimizer), optimizer)
             if len(run.norms) == run.save_at:
                 fabric.save(run.folder / "fabric.ckpt", state)
     with torch.no_grad():
