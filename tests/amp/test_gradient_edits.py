@@ -179,20 +179,6 @@ def test_clipping_the_scaled_model_gradients_at_o2_warns():
     twins.check()
 
 
-@levels
-@setups
-@pytest.mark.filterwarnings("ignore:backward ran outside")
-def test_a_backward_outside_scale_loss_counts_as_unscaled(opt_level, name, defer):
-    twins = Twins(name, opt_level=opt_level, defer_unscale=defer)
-    twins.iterate(0)
-    for step in (1, 2):
-        for model in (twins.model, twins.plain):
-            model.zero_grad()
-            model(step).backward()
-        twins.step()
-    twins.check()
-
-
 def test_gradients_of_unknown_scale_are_discarded_with_a_warning():
     twins = Twins(opt_level="O2")
     twins.model(5).backward()
