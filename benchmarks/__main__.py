@@ -16,6 +16,8 @@ from . import (
     iteration,
     layers,
     memory,
+    modern_rules,
+    optimizers,
     results,
     trainers,
     update,
@@ -27,6 +29,8 @@ BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
         *(large, small, update.step, update.scaling),
+        *(optimizers.rules_large, optimizers.rules_small, optimizers.rules_memory),
+        *(modern_rules.muon, modern_rules.muon_loss, modern_rules.weight_ema),
         *(iteration.real_model, iteration.against_fp32, memory.peak_in_step, memory.long_run),
         *(layers.layers, layers.layers_compiled, layers.layer_calls, layers.cross_entropy_memory),
         *(watching.overhead, watching.large_report, dropin.dropin, zoo.zoo_names),

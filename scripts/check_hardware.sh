@@ -78,7 +78,7 @@ step_parallel() {
 
 step_benchmarks() {
   APEX_ADAPT_PROFILE=$STRICT python -m benchmarks "${BENCHMARKS[@]}" &&
-    APEX_ADAPT_PROFILE=$STRICT python -m benchmarks.optimizers large small clip
+    APEX_ADAPT_PROFILE=$STRICT python -m benchmarks rules_large rules_small
 }
 
 step_machine() {

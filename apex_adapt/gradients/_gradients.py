@@ -75,6 +75,14 @@ class Update(NamedTuple):
     skip: Tensor | None
 
 
+_live: weakref.WeakValueDictionary[int, Gradients] = weakref.WeakValueDictionary()
+
+
+def live_gradients() -> list[tuple[Optimizer, Gradients]]:
+    """Each optimizer that is fused or under amp, with its gradients, from the oldest on."""
+    return [(optimizer, each) for each in list(_live.values()) if (optimizer := each._optimizer())]
+
+
 @final
 class Gradients:
     """The state machine between backward and step.
@@ -87,6 +95,7 @@ class Gradients:
         self, optimizer: Optimizer, policy: Policy | None = None, reducer: Reducer | None = None
     ) -> None:
         self._optimizer = weakref.ref(optimizer)
+        _live[id(optimizer)] = self
         self.policy, self.reducer = policy or Policy(), reducer or Reducer()
         self.phase = Phase.CLEARED
         self.pending: Pending | None = None

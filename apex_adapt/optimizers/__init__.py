@@ -7,9 +7,12 @@ from ._adam import FusedAdam, FusedAdamW, NpuFusedAdam, NpuFusedAdamW
 from ._adamp import FusedAdamP, NpuFusedAdamP
 from ._bert_adam import FusedBertAdam, NpuFusedBertAdam
 from ._clip import clip_grad_norm_
+from ._ema import WeightEMA
 from ._engine import FusedOptimizer
 from ._lamb import FusedLAMB, FusedMixedPrecisionLamb, Lamb, NpuFusedLamb
 from ._lion import FusedLion
+from ._muon import FusedMuon
+from ._muon_groups import muon_groups
 from ._novograd import FusedNovoGrad
 from ._rmsprop import FusedRMSprop, FusedRMSpropTF, NpuFusedRMSprop, NpuFusedRMSpropTF
 from ._sgd import FusedSGD, NpuFusedSGD
@@ -25,6 +28,7 @@ __all__ = [
     "FusedLAMB",
     "FusedLion",
     "FusedMixedPrecisionLamb",
+    "FusedMuon",
     "FusedNovoGrad",
     "FusedOptimizer",
     "FusedRMSprop",
@@ -42,5 +46,7 @@ __all__ = [
     "NpuFusedSGD",
     "Rule",
     "Storage",
+    "WeightEMA",
     "clip_grad_norm_",
+    "muon_groups",
 ]

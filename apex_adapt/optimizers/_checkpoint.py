@@ -33,6 +33,7 @@ _TELLTALES = (
     ("norm_type",),
     ("momentum_decay",),
     ("lr_in_momentum",),
+    ("ns_steps",),
     ("amsgrad", "bias_correction"),
 )
 _ANY_RULES_SLOTS = {slot for rule in RULES.values() for slot in rule.slots}

@@ -12,7 +12,8 @@ from apex_adapt.dispatch.rules import Rule
 
 from ._batches import Batch
 
-_ELEMENTS = 1 << 24
+# A CPU is fastest while a batch stays in its cache; an accelerator wants few launches.
+_CPU_BATCH, _ACCELERATOR_BATCH = 1 << 19, 1 << 24
 _MOST_SHARERS = 8
 
 
@@ -28,9 +29,10 @@ def rows_by_shape(table: Table, keys: Sequence[Any]) -> Iterator[tuple[Any, list
             spread = getattr(param, "device_mesh", None), getattr(param, "placements", None)
             alike.setdefault((keys[row], param.shape, spread), []).append(row)
     ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    limit = _CPU_BATCH if table.device.type == "cpu" else _ACCELERATOR_BATCH
     sharers = min(ranks, _MOST_SHARERS)
     for (key, shape, _), rows in alike.items():
-        size = sharers * max(_ELEMENTS // (sharers * shape.numel()), 1)
+        size = sharers * max(limit // (sharers * shape.numel()), 1)
         for start in range(0, len(rows), size):
             yield key, rows[start : start + size]
 

@@ -218,7 +218,7 @@ class Pair:
         torch.testing.assert_close(actual, self.exact, rtol=tolerance, atol=tolerance)
 
 
-class _Dot(Dot):
+class DotAnywhere(Dot):
     def coefficients(self, step):
         return [x.to(self.weights[0].device) for x in super().coefficients(step)]
 
@@ -226,7 +226,7 @@ class _Dot(Dot):
 def train_beside_oracle(kind, device="cpu", steps=10, **options):
     """Under amp: two groups, a falling rate, idle parameters, and overflows first and halfway."""
     shapes = (70,), (5, 7), (), (0,), (3, 2, 4), (33,)
-    model, exact = _Dot(shapes).to(device), _Dot(shapes).double()
+    model, exact = DotAnywhere(shapes).to(device), DotAnywhere(shapes).double()
     ours = KINDS[kind].ours(two_groups(list(model.parameters())))
     theirs = KINDS[kind].oracle(two_groups(list(exact.parameters())))
     initialize(model, ours, loss_scale="dynamic", **options)

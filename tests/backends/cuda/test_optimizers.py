@@ -8,6 +8,7 @@ from torch import nn
 
 from apex_adapt.optimizers import FusedMixedPrecisionLamb, clip_grad_norm_
 from tests.backends.cuda.training_run import iterate, regression
+from tests.optimizers import on_devices
 from tests.optimizers.pairs import (
     KINDS,
     ONE_PER_RULE,
@@ -78,3 +79,17 @@ def test_clip_grad_norm_needs_no_sync(gpu):
         norm = clip_grad_norm_(param, 2.0)
     assert math.isclose(norm, 200)
     torch.testing.assert_close(param.grad, torch.full_like(param, 0.01))
+
+
+def test_rules_written_in_torch_run_beside_the_kernels(gpu):
+    on_devices.check_muon(gpu.device, torch.float32, 2e-5)
+    on_devices.check_muon(gpu.device, None, 5e-3)
+    on_devices.check_ademamix(gpu.device)
+
+
+def test_the_weight_average_ignores_a_skipped_step_without_a_sync(gpu):
+    def update(ema):
+        with gpu.without_syncs():
+            ema.update()
+
+    on_devices.check_ema(gpu.device, update)

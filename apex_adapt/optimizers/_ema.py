@@ -1,0 +1,234 @@
+"""An exponential moving average of a model's weights."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack, contextmanager
+from functools import reduce
+from itertools import compress
+from operator import not_
+from typing import Any, Iterator, Mapping, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from ..dispatch._column import Column, Family
+from ..dispatch._router import RuleRouter
+from ..dispatch._runtime import runtime
+from ..dispatch._walk import attributes
+from ..dispatch.rules import RULES, SgdOptions
+from ..gradients._masters import Masters, links_of
+from ._trainers import Trainers
+
+_VERSION = 1
+
+
+class _Averages(NamedTuple):
+    by_name: dict[str, Tensor]
+    is_tracked: list[bool]  # for each parameter of the model
+    column: Column
+
+
+class WeightEMA:
+    """Keeps an fp32 average of each trainable weight. Call `update()` after each optimizer step.
+
+    It reads the fp32 masters wherever amp or a fused optimizer keeps any, and ignores a step that
+    was skipped. Buffers and frozen weights are not averaged.
+
+    Args:
+        model: the model that is being trained.
+        decay: the share of the average that each update keeps.
+        warmup: let the average follow closely at first. Update t, from 1, then has a decay of at
+            most 1 - (1 + t) ** (-2 / 3).
+    """
+
+    def __init__(self, model: nn.Module, decay: float = 0.999, *, warmup: bool = False) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
+        _check_decay(decay)
+        self.model, self.decay, self.warmup = model, decay, warmup
+        self._names = [name for name, _ in model.named_parameters()]
+        places = [name.rpartition(".") for name in self._names]
+        # Looking each weight up again follows a module that is given another, as by FSDP2.
+        self._holders = [model.get_submodule(path)._parameters for path, _, _ in places]
+        own_keys = {key: key for module in model.modules() for key in module._parameters}
+        self._keys = [own_keys[key] for _, _, key in places]  # the same string is found soonest
+        self._sharded = [module for module in model.modules() if hasattr(type(module), "unshard")]
+        self._router = RuleRouter(RULES["sgd"])
+        self._averages = _Averages({}, [False] * len(self._names), Column.of([]))
+        self._count = torch.zeros((), dtype=torch.float64, device="cpu")
+        self._is_applied = False
+        self._trainers = Trainers(self._weights())
+        self._seen_flags = self._trainers.skip_flags()
+
+    def update(self) -> None:
+        """Moves the average towards the weights, unless the latest step was skipped."""
+        self._refuse_while_applied("update()")
+        weights = self._weights()
+        if not weights:
+            return
+        if not self._trainers.holds(weights):
+            self._trainers = Trainers(weights)
+        skip = self._new_skip(self._trainers.skip_flags())
+        rate = self._advance(skip, runtime().scalar_device("sgd", weights[0].device))
+        for rows, values in self._trainers.values():
+            averages = self._averages.column
+            if len(values.tensors) < len(weights):
+                averages = Column.of(averages.tensors[rows])
+            self._move(averages, values, rate, skip)
+
+    @contextmanager
+    def applied(self) -> Iterator[nn.Module]:
+        """Gives the model the averaged weights, for evaluation or export.
+
+        Afterwards its weights, masters and buffers are exactly as they were.
+        """
+        self._refuse_while_applied("applied()")
+        weights = self._weights()
+        masters = Masters(links_of(weights))
+        masters.adopt_weights()
+        averages = dict(zip(weights, self._averages.column.tensors))
+        averages.update(zip(masters.tensors, [averages[weight] for weight in masters.weights]))
+        kept = [*averages, *self.model.buffers()]
+        with ExitStack() as undo:
+            copies = [tensor.detach().clone() for tensor in kept]
+            undo.callback(setattr, self, "_is_applied", False)
+            undo.callback(self._write, dict(zip(kept, copies)), masters)
+            self._is_applied = True
+            for optimizer in Trainers(weights).optimizers():
+                undo.enter_context(optimizer.register_step_pre_hook(_refuse_step))
+            self._write(averages, masters)
+            yield self.model
+
+    def state_dict(self) -> dict[str, Any]:
+        """The averages by the weights' names, under "averages", with the count and the options."""
+        self._weights()
+        options = dict(decay=float(self.decay), warmup=self.warmup, updates=int(self._count))
+        return {"version": _VERSION, **options, "averages": dict(self._averages.by_name)}
+
+    @torch.inference_mode(False)
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._refuse_while_applied("load_state_dict()")
+        self._weights()
+        params = dict(zip(self._names, self._parameters()))
+        _check_saved(state_dict, params, self._averages.by_name)
+        self._track(list(map(state_dict["averages"].__contains__, self._names)))
+        for name, average in self._averages.by_name.items():
+            average.copy_(state_dict["averages"][name].detach())
+        self.decay, self.warmup = state_dict["decay"], bool(state_dict["warmup"])
+        self._count = torch.full_like(self._count, state_dict["updates"])
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError("WeightEMA cannot be copied or pickled. Use state_dict().")
+
+    def _parameters(self) -> list[Any]:
+        for module in self._sharded:  # FSDP2 leaves some whole after a forward
+            module.reshard()  # type: ignore[operator]
+        return list(map(dict.get, self._holders, self._keys))
+
+    def _weights(self) -> list[Tensor]:
+        """The weights that have an average. One gets it when it is first trainable."""
+        params = self._parameters()
+        is_tracked, column = self._averages.is_tracked, self._averages.column
+        if not all(is_tracked):
+            if any(attributes(list(compress(params, map(not_, is_tracked))), "requires_grad")):
+                self._track(attributes(params, "requires_grad"))
+            params = list(compress(params, self._averages.is_tracked))
+        if column.tensors and column.tensors[0].device != params[0].device:
+            self._track(is_tracked)
+        return params
+
+    @torch.inference_mode(False)
+    def _track(self, wanted: list[bool]) -> None:
+        params, old = self._parameters(), self._averages.by_name
+        is_tracked = [want or name in old for name, want in zip(self._names, wanted)]
+        weights = dict(compress(zip(self._names, params), is_tracked))
+        new = {name: weight for name, weight in weights.items() if name not in old}
+        Masters(links_of(new.values())).adopt_weights()
+        values = (x for _, batch in Trainers(list(new.values())).values() for x in batch.tensors)
+        averages = {**old, **dict(zip(new, map(_first_average, new.values(), values)))}
+        family = Family()
+        tensors = family.aliases([averages[name].to(x.device) for name, x in weights.items()])
+        self._averages = _Averages(
+            dict(zip(weights, tensors)), is_tracked, Column.of(tensors, family)
+        )
+
+    def _new_skip(self, flags: list[Tensor]) -> Tensor | None:
+        """Each flag counts once, or an optimizer that has stopped could halt the average."""
+        new = [flag for flag in flags if not any(flag is seen for seen in self._seen_flags)]
+        self._seen_flags = flags
+        return reduce(lambda total, flag: total + flag.to(total.device), new) if new else None
+
+    def _advance(self, skip: Tensor | None, device: torch.device) -> float | Tensor:
+        """Counts this update if it is taken, and returns 1 - its decay. It needs no sync."""
+        taken = 1 if skip is None else (skip == 0).to(device)
+        self._count = self._count.to(device) + taken
+        if not self.warmup:
+            return 1 - self.decay
+        return (1 + self._count).pow_(-2 / 3).clamp_(min=1 - self.decay)
+
+    @torch.no_grad()
+    def _move(
+        self, averages: Column, values: Column, rate: float | Tensor, skip: Tensor | None
+    ) -> None:
+        # average -= rate * (average - value) is SGD on the gradient -value, with a decay of 1.
+        options = [SgdOptions(rate, 0, 0, 1, nesterov=False, decay_after_momentum=False)]
+        columns = {"grad": values, "param": averages}
+        for launch in self._router.launches(columns):
+            is_uniform = all(len(set(table.dtypes.values())) == 1 for table in launch.tables)
+            if not (launch.backend.runs_torch_forms and is_uniform):
+                factor = torch.full((), -1, dtype=torch.float32, device=launch.device)
+                self._router.run([launch], options, factor, skip)
+            elif not skip:  # Without SGD's kernel, one op does better than its torch form.
+                for table in launch.tables:
+                    torch._foreach_lerp_(table.tensors("param"), table.tensors("grad"), float(rate))
+
+    @torch.no_grad()
+    def _write(self, values: dict[Tensor, Tensor], masters: Masters) -> None:
+        self._parameters()
+        for tensor, value in values.items():
+            tensor.detach().copy_(value)
+        masters.mark_equal()
+
+    def _refuse_while_applied(self, call: str) -> None:
+        if self._is_applied:
+            raise RuntimeError(f"the model has the averaged weights. Call {call} after the block.")
+
+
+def _first_average(weight: Tensor, master: Tensor) -> Tensor:
+    """The master, but for the elements of the weight that were written since it was rounded."""
+    weight, master = weight.detach(), master.detach()
+    average = torch.empty_like(weight, dtype=torch.promote_types(weight.dtype, torch.float32))
+    return average.copy_(master.where(master.to(weight.dtype) == weight, weight))
+
+
+def _refuse_step(*_: object) -> NoReturn:
+    raise RuntimeError(
+        "the model has the averaged weights. Step after WeightEMA.applied()'s block."
+    )
+
+
+def _check_decay(decay: Any) -> None:
+    if not (isinstance(decay, (int, float)) and 0 <= decay <= 1):
+        raise ValueError(f"decay must be a number in [0, 1]; got {decay!r}")
+
+
+def _check_saved(
+    saved: Mapping[str, Any], params: Mapping[str, Tensor], tracked: Mapping[str, Tensor]
+) -> None:
+    if not {"version", "decay", "warmup", "updates", "averages"} <= saved.keys():
+        raise ValueError(f"this is no WeightEMA's state dict: it has the keys {list(saved)[:5]}")
+    if saved["version"] != _VERSION:
+        raise ValueError(f"the state dict has version {saved['version']}. Upgrade apex-adapt.")
+    _check_decay(saved["decay"])
+    if not (isinstance(saved["updates"], int) and saved["updates"] >= 0):
+        raise ValueError(f"updates must be a whole number from 0; got {saved['updates']!r}")
+    averages = saved["averages"]
+    for name in [*tracked, *averages]:
+        shapes = [
+            tuple(side[name].shape) if name in side else "none" for side in (averages, params)
+        ]
+        if shapes[0] != shapes[1]:
+            raise ValueError(
+                f"for {name!r} the state dict has {shapes[0]}, but the model has {shapes[1]}. It "
+                "comes from another model."
+            )
