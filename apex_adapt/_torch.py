@@ -11,6 +11,7 @@ import sys
 from typing import Any
 
 import torch
+from torch._functorch import config as functorch_config  # noqa: F401
 from torch._subclasses import FakeTensor as FakeTensor
 from torch.nn.modules import batchnorm
 from torch.utils import _device, _foreach_utils, _python_dispatch
@@ -28,6 +29,7 @@ has_kernel_for_dispatch_key = torch._C._dispatch_has_kernel_for_dispatch_key
 # Modes, transforms and tracers.
 DisableAutocast = torch._C._DisableAutocast
 DisableTorchFunction = torch._C.DisableTorchFunction
+DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 are_functorch_transforms_active = torch._C._are_functorch_transforms_active
 current_dispatch_mode = _python_dispatch._get_current_dispatch_mode
@@ -70,13 +72,17 @@ ATTRIBUTES = {
     "OpOverload": ("_schema",),
     "Library": ("_destroy",),
     "Module": (
+        "_apply",
         "_buffers",
         "_forward_hooks",
+        "_forward_pre_hooks",
+        "_load_from_state_dict",
         "_modules",
         "_parameters",
         "_register_load_state_dict_pre_hook",
         "_register_state_dict_hook",
         "_replicate_for_data_parallel",
+        "_save_to_state_dict",
         "_state_dict_hooks",
     ),
     "OptimizedModule": ("_orig_mod",),

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Callable, ContextManager, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
+from .. import _torch
+from . import _compiler
 from ._cast_lists import DISPUTED, RECURRENT, RULES
 from ._nested import leaves, map_leaves
 
@@ -29,9 +31,9 @@ class _Casts:
             torch.is_autocast_cache_enabled(),
         )
         self._library = torch.library.Library("aten", "IMPL")
-        self._key = "Autocast" + torch._C._dispatch_key_for_device(device_type)
+        self._key = "Autocast" + _torch.dispatch_key_for_device(device_type)
 
-        has_rule = torch._C._dispatch_has_kernel_for_dispatch_key
+        has_rule = _torch.has_kernel_for_dispatch_key
         recurrent = {} if has_rule("aten::_cudnn_rnn", self._key) else RECURRENT
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered")
@@ -42,6 +44,7 @@ class _Casts:
                         self._library.impl(op, self._kernel(op, rule), self._key)
         # The cache of cast weights goes stale whenever a weight changes outside a step.
         self._set(True, half, False)
+        _compiler.trace_backward_without_casts()
 
     def remove(self) -> None:
         self._library._destroy()
@@ -69,10 +72,10 @@ class _Casts:
         )
 
     def _kernel(self, op: Any, rule: str) -> Callable[..., Any]:
-        keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, self._key))
+        keys = _torch.DispatchKeySet(getattr(_torch.DispatchKey, self._key))
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
-            with torch._C._ExcludeDispatchKeyGuard(keys):
+            with _torch.ExcludeDispatchKeyGuard(keys):
                 if kwargs.get("dtype") is None:  # an explicit dtype decides for itself
                     args, kwargs = self.cast(rule, (args, kwargs), op.overloadpacket)
                 return op(*args, **kwargs)
@@ -90,7 +93,7 @@ def _overloads(name: str) -> Iterator[Any]:
     packet = getattr(torch.ops.aten, name, None)  # None in a torch that predates the op
     for overload in packet.overloads() if packet else ():
         op = getattr(packet, overload)
-        if torch._C._dispatch_has_kernel(op.name()) and not op._schema.is_mutable:
+        if _torch.has_kernel(op.name()) and not op._schema.is_mutable:
             yield op
 
 
@@ -130,8 +133,10 @@ def switched(on: bool) -> Iterator[None]:
             torch.set_autocast_enabled(casts.device_type, was_on)
 
 
-def disable_casts() -> ContextManager[None]:
+def disable_casts() -> ContextManager[Any]:
     """Switches O1's casts, if there are any, off in this thread for a `with` block."""
+    if torch.compiler.is_compiling():  # which follows only torch's own context
+        return nullcontext() if _casts is None else torch.autocast(_casts.device_type, enabled=False)
     return switched(False)
 
 

@@ -2,86 +2,152 @@
 
 from __future__ import annotations
 
-import copy
+import inspect
 import re
 import traceback
-from typing import Any, Callable, Iterator, Sequence
+from contextlib import suppress
+from types import MethodType
+from typing import Any, Callable, Iterable, Iterator, Sequence
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ..gradients import _masters
 from ..gradients._gradients import release_stepped_grads
+from ..gradients._masters import Counts, Link, before_forward, links_of
+from . import _precise
 from ._casts import disable_casts
-from ._nested import cast_floats
+from ._copies import check_copies, copies
+from ._nested import cast_floats, map_leaves
+from ._temporary import publish_and_free, temporaries
 
 _DTYPE_MISMATCH = re.compile(r"dtype|scalar type|type \(.*\) should be the same")
 
 
-def prepare_forward(links: Sequence[_masters.Link]) -> None:
-    """Runs before any module with master weights."""
+def prepare_forward(links: Sequence[Link], weights: Iterable[Tensor]) -> None:
+    """Runs before a module with cast weights. `weights` are those that may have no master."""
     release_stepped_grads()
-    _masters.publish(links)
+    before_forward(links)
+    if temporaries:
+        publish_and_free(weights)
+    if copies:
+        check_copies()
 
 
 class CastForward:
-    """Stands in the model's `__dict__`. Unlike a closure, it follows the model into a copy."""
+    """The casts round one module's `forward`.
 
-    def __init__(
-        self, model: nn.Module, inputs: torch.dtype | None, outputs: torch.dtype | None
-    ) -> None:
-        self.model, self.inputs, self.outputs = model, inputs, outputs
+    It stands in the module's `__dict__` as `_amp_forward`, so that it follows the module into a
+    copy, and the module's `forward` is a bound method that calls it. In older pickles it is itself
+    the `forward`.
+
+    Attributes:
+        inputs, outputs: the dtypes to cast to, or None.
+        precise_inputs: the names and positions of the arguments that keep their precision.
+        precise_buffers: the names of the buffers that keep theirs.
+        precise_outputs: the outputs go on into a 16-bit model.
+        replaced: the `forward` that the instance had before, if any.
+    """
+
+    precise_inputs: tuple[str | int, ...] = ()
+    precise_buffers: tuple[str, ...] = ()
+    precise_outputs = False
+    _links: tuple[int, Sequence[Link]] = (-1, ())  # with the count of relinks that they are for
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.inputs: torch.dtype | None = None
+        self.outputs: torch.dtype | None = None
+        self.had_weights = False
         forward = model.forward  # a scripted model sets it on the instance at first use
         self.replaced = forward if "forward" in vars(model) else None
+
+    @classmethod
+    def put_on(
+        cls,
+        model: nn.Module,
+        inputs: torch.dtype | None,
+        outputs: torch.dtype | None,
+        precise_inputs: Sequence[str] = (),
+        precise_outputs: bool = False,
+    ) -> None:
+        self = vars(model).get("_amp_forward")  # a deep copy arrives with one
+        if self is None:
+            self = cls(model)
+            self._install()
+        self.inputs, self.outputs, self.precise_outputs = inputs, outputs, precise_outputs
         self.had_weights = any(param.dtype == inputs for param in model.parameters())
-        self.links = _masters.links_of(model.parameters())
+        positions = [i for i, name in enumerate(positional_names(model)) if name in precise_inputs]
+        self.precise_inputs = (*precise_inputs, *positions)
+        self.precise_buffers = tuple(x for x, b in model.named_buffers() if _precise.is_precise(b))
 
-    def install(self) -> None:
-        vars(self.model).update(forward=self, _replicate_for_data_parallel=self.replicate)
-
-    def remove(self) -> None:
-        attributes = vars(self.model)
-        attributes.pop("_replicate_for_data_parallel", None)
-        if attributes.get("forward") is self:
-            del attributes["forward"]
-            attributes.update({"forward": self.replaced} if self.replaced else {})
-        self.inputs = self.outputs = None  # in case something has wrapped this in turn
+    @staticmethod
+    def take_off(model: nn.Module) -> None:
+        attributes = vars(model)
+        self = attributes.get("_amp_forward")
+        if self is None:
+            return
+        self.inputs, self.outputs, self.precise_outputs = None, None, False
+        forward = attributes.get("forward", self)
+        # If a library has wrapped our `forward` in turn, that still calls this object.
+        if forward is self or _is_ours(forward):
+            for name in ("forward", "_amp_forward", "_replicate_for_data_parallel"):
+                attributes.pop(name, None)
+            if self.replaced is not None:
+                attributes["forward"] = self.replaced
 
     def replicate(self) -> nn.Module:
         """`DataParallel` makes shallow copies, each of which must run on its own weights."""
-        twin = copy.copy(self)
-        twin.model = type(self.model)._replicate_for_data_parallel(self.model)
-        twin.install()
-        return twin.model
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        """Gives `inspect.signature` the model's own."""
-        return self.replaced or type(self.model).forward.__get__(self.model)
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("__code__", "__func__", "__name__", "__qualname__"):  # torch.export reads them
-            return getattr(self.__wrapped__, name)
-        raise AttributeError(name)
+        model = type(self.model)._replicate_for_data_parallel(self.model)
+        object.__new__(CastForward).__setstate__({**vars(self), "model": model})
+        return model
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "links": []}  # a copy has no masters
+        return {name: value for name, value in vars(self).items() if name != "_links"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A bound method is pickled by its name, so it must be on the model before that is looked up.
+        vars(self).update(state)
+        self._install()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.inputs is None:
             result = self._inner(*args, **kwargs)
         else:
-            result = self._run(*cast_floats((args, kwargs), self._input_dtype(self.inputs)))
+            dtype = self._input_dtype(self.inputs)
+            args = tuple([self._cast(index, x, dtype) for index, x in enumerate(args)])
+            result = self._run(args, {key: self._cast(key, x, dtype) for key, x in kwargs.items()})
+        if self.precise_outputs:
+            return map_leaves(_precise.precise, result)
         return result if self.outputs is None else cast_floats(result, self.outputs)
+
+    def _install(self) -> None:
+        attributes = vars(self.model)
+        attributes.pop("forward", None)  # it must come after this object in a pickle
+        attributes.update(
+            _amp_forward=self,
+            forward=MethodType(_new_forward(self._original()), self.model),
+            _replicate_for_data_parallel=self.replicate,
+        )
+
+    def _original(self) -> Callable[..., Any]:
+        return self.replaced or type(self.model).forward.__get__(self.model)
+
+    def _cast(self, argument: str | int, value: Any, dtype: torch.dtype) -> Any:
+        if argument not in self.precise_inputs:
+            return cast_floats(value, dtype)
+        return map_leaves(_precise.precise, value) if dtype.itemsize < 4 else value
 
     def _input_dtype(self, cast_to: torch.dtype) -> torch.dtype:
         """That of the weights, should the user since have converted them all, as by `float()`."""
-        dtype = cast_to
+        found = []
         for param in _parameters(self.model):
             if param.dtype == cast_to or not param.is_floating_point():
                 return cast_to
-            dtype = param.dtype
-        return dtype if self.had_weights else cast_to
+            found.append(param.dtype)
+        if not (self.had_weights and found):
+            return cast_to
+        halves = [dtype for dtype in found if dtype.itemsize < 4]
+        return (halves or found)[-1]
 
     def _inner(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.replaced is not None:
@@ -89,16 +155,24 @@ class CastForward:
         return type(self.model).forward(self.model, *args, **kwargs)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if torch.compiler.is_compiling():
-            return self._inner(*args, **kwargs)
-        prepare_forward(self.links)
-        try:
-            with disable_casts():  # those of another model, initialized at O1
+        # O1's casts are on for a module that is kept in fp32, or because of another model.
+        with disable_casts():
+            if torch.compiler.is_dynamo_compiling():
                 return self._inner(*args, **kwargs)
-        except RuntimeError as error:
-            if type(error) is not RuntimeError or not _DTYPE_MISMATCH.search(str(error)):
-                raise
-            raise RuntimeError(f"{error}\n{self._advice(error)}") from error
+            if torch.compiler.is_compiling():  # `torch.export`, which runs this on fake tensors
+                buffers = (b for x, b in self.model.named_buffers() if x in self.precise_buffers)
+                with _precise.OnFakeTensors(buffers):
+                    return self._inner(*args, **kwargs)
+            if self._links[0] != Counts.relinks:
+                self._links = Counts.relinks, links_of(self.model.parameters())
+            prepare_forward(self._links[1], temporaries)
+            try:
+                return self._inner(*args, **kwargs)
+            except RuntimeError as error:
+                is_mismatch = type(error) is RuntimeError and _DTYPE_MISMATCH.search(str(error))
+                if not is_mismatch or self.outputs is None:
+                    raise
+                raise RuntimeError(f"{error}\n{self._advice(error)}") from error
 
     def _advice(self, error: RuntimeError) -> str:
         names = {id(module): name for name, module in self.model.named_modules()}
@@ -108,14 +182,63 @@ class CastForward:
         culprit = next((c for c in reversed(callers) if id(c) in names), self.model)
         name = names[id(culprit)]
         where = f"module {name!r}" if name else "the model's own forward"
+        keep = f"pass keep_fp32=[{name!r}] to amp.initialize" if name else "use O1"
         return (
             f"This happened in {where} ({type(culprit).__name__}), after amp cast the weights to "
-            f"{self.inputs}. If that code computes in fp32, keep its weights fp32 by calling "
-            f"model.get_submodule({name!r}).float() after amp.initialize. Or use O1."
+            f"{self.inputs}. If that code computes in fp32, {keep}; or, if it casts its own inputs "
+            f"and outputs, call model.get_submodule({name!r}).float() after amp.initialize. If "
+            "modules or parameters have been added or replaced since, give the new parameters to "
+            "the optimizer and call amp.initialize again."
         )
 
 
-def _parameters(module: nn.Module) -> Iterator[torch.Tensor]:
+def positional_names(model: nn.Module) -> list[str]:
+    """Of the arguments of `forward` that can be given by position."""
+    parameters = forward_parameters(model)
+    return [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
+
+
+def forward_parameters(model: nn.Module) -> list[inspect.Parameter]:
+    """Those of the model inside any wrapper, such as DDP, that passes all its arguments on."""
+    try:
+        parameters = list(inspect.signature(model.forward).parameters.values())
+    except ValueError:  # a scripted method
+        return []
+    children = list(model.children())
+    if len(children) == 1 and [x.kind for x in parameters] == _PASSES_ALL_ON:
+        return forward_parameters(children[0])
+    return parameters
+
+
+_PASSES_ALL_ON = [inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD]
+
+
+def _new_forward(original: Callable[..., Any]) -> Callable[..., Any]:
+    """A function with the signature of `original`, a bound method.
+
+    It has no `__wrapped__`, or a library that unwraps its own wrapper would strip this one too.
+    """
+
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self._amp_forward(*args, **kwargs)
+
+    forward.__doc__ = original.__doc__
+    with suppress(ValueError):  # a scripted method has no signature
+        signature = inspect.signature(original)
+        module = inspect.Parameter("_module", inspect.Parameter.POSITIONAL_ONLY)
+        parameters = [module, *signature.parameters.values()]
+        vars(forward)["__signature__"] = signature.replace(parameters=parameters)
+    return forward
+
+
+def _is_ours(forward: Any) -> bool:
+    return getattr(forward, "__code__", None) is _FORWARD_CODE
+
+
+_FORWARD_CODE = _new_forward(nn.Module.forward).__code__
+
+
+def _parameters(module: nn.Module) -> Iterator[Tensor]:
     """`module.parameters()`, which the compiler of torch 2.4 cannot trace from here."""
     for param in module._parameters.values():
         if param is not None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import os
 import warnings
-from typing import Any
+from typing import Any, Collection
 
 import torch
 import torch.distributed as dist
@@ -16,7 +16,7 @@ from ..combine._ranks import has_peers, require_group
 from ..dispatch._runtime import Runtime, activate, home_device, prepare, runtime
 from ..gradients import _masters
 from ..gradients._master_weight import withdraw_from_torch
-from . import _casts, _checkpoint, _dcp, _ddp, _functions, _model, _optimizer, _widen
+from . import _casts, _checkpoint, _compiler, _dcp, _ddp, _functions, _model, _optimizer, _widen
 from ._combine_ddp import AVERAGED_TWICE, forget_equal, start_equal
 from ._options import Options, resolve
 from ._scaler import LossScaler
@@ -50,14 +50,51 @@ def initialize(
     check_combined_tensors: bool | None = None,
     profile: str | os.PathLike[str] | None = None,
     half_dtype: torch.dtype | str | None = None,
+    keep_fp32: Collection[type[nn.Module] | str] | type[nn.Module] | str = (),
+    keep_fp32_inputs: Collection[str] | str = (),
     defer_unscale: bool = False,
     overflow_group: dist.ProcessGroup | None = None,
 ) -> Any:
     """Sets models and optimizers up for mixed precision, in place, and returns them.
 
-    Each of `models` and `optimizers` is one object or a list. Without `optimizers`, only `models`
-    is returned. An argument left at None takes its value from the opt level or the device profile.
-    docs/amp.md describes them all.
+    An argument left at None takes its value from the opt level or the device profile. A bad one is
+    refused before anything changes. Call it again after adding modules or parameters to a model.
+
+    Args:
+        models: a module or a list of them, already on their device.
+        optimizers: an optimizer or a list of them.
+        enabled: if False, nothing changes, and `scale_loss` passes the loss through.
+        opt_level: "O0" is fp32. "O1" keeps fp32 weights, and ops cast their inputs. "O2" casts the
+            model to 16 bits, and the optimizers update fp32 master weights. "O3" is all 16 bits.
+        cast_model_type: the dtype of the model's weights and inputs, or False for no cast.
+        patch_torch_functions: whether ops cast their inputs, as at O1.
+        keep_batchnorm_fp32: whether batch norms stay fp32 in a cast model.
+        master_weights: whether the optimizers update fp32 copies of 16-bit weights.
+        loss_scale: a fixed scale, or "dynamic".
+        cast_model_outputs: the dtype of the floating outputs; fp32 by default for a cast model.
+        num_losses: the number of loss scalers, for `scale_loss(loss_id=)`.
+        verbosity: 0 prints nothing, 1 a summary and each overflow, 2 also each of O1's casts.
+        dynamic_init_scale: where a dynamic scale starts.
+        scale_growth_factor: what it is multiplied by after `scale_window` clean blocks.
+        scale_backoff_factor: what it is multiplied by after an overflow.
+        scale_window: the number of `scale_loss` blocks without overflow before it grows.
+        min_loss_scale: its floor.
+        max_loss_scale: its ceiling.
+        combine_grad: keep the gradients in flat buffers.
+        combine_ddp: average those buffers over the ranks, in place of a DDP wrapper.
+        ddp_replica_count: the number of buckets that `combine_ddp` cuts a buffer into.
+        user_cast_preferred: accepted at O1, where a registered function's cast always wins.
+        check_combined_tensors: warn at a step if a tensor has left its flat buffer.
+        profile: a device profile's name or path. It is the process's profile until `reset`.
+        half_dtype: the 16-bit dtype, `torch.float16` or `torch.bfloat16`.
+        keep_fp32: modules that keep fp32 weights and compute in fp32, by class or by name. A name
+            is one from `named_modules()` or its last parts, and may have `*` in it.
+        keep_fp32_inputs: names of arguments of `forward` that are not cast, such as a time step.
+        defer_unscale: leave unscaling to the step of a fused optimizer, which saves a pass.
+        overflow_group: a process group whose ranks all skip a step if one of them overflows.
+
+    Returns:
+        `models` and `optimizers` as they were given, or `models` alone if there are no optimizers.
     """
     given = {name: value for name, value in locals().items() if value is not None}
     result = models if optimizers is None else (models, optimizers)
@@ -70,8 +107,7 @@ def initialize(
     device = home_device(param for model in all_models for param in model.parameters())
     chosen = runtime() if profile is None else prepare(profile, "amp.initialize")
     options = resolve(given, chosen.on(device).profile, _amp_state.hard_override)
-    for model in all_models:
-        _model.check(model, options)
+    _model.check(all_models, options)
     for optimizer in all_optimizers:
         _optimizer.check(optimizer, options)
     _warn_if_half_dtype_changes(options)
@@ -94,8 +130,11 @@ def initialize(
         _ddp.rebuild(wrapper)
     _ddp.watch_for_wrappers()
     for optimizer in all_optimizers:
-        if _optimizer.gradients_of(optimizer) is None:
+        gradients = _optimizer.gradients_of(optimizer)
+        if gradients is None:
             _optimizer.attach(optimizer, call)
+        elif to_cast and gradients.policy.admit:  # The weights that were just cast need masters.
+            gradients.policy.admit(optimizer, optimizer.param_groups)
 
     _amp_state.disabled, _amp_state.verbosity = False, given.get("verbosity", 1)
     _make_newest(call)
@@ -124,6 +163,7 @@ def reset() -> None:
     _ddp.stop_watching()
     forget_equal()
     _functions.forget_registered()
+    _compiler.restore()
     if _amp_state.replaced_runtime:
         activate(_amp_state.replaced_runtime[0])
     _amp_state.clear()

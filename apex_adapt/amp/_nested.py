@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections import UserDict, deque
+from collections import UserDict, defaultdict, deque
 from collections.abc import Mapping
 from typing import Any, Callable
 
@@ -74,6 +74,12 @@ def _like_sequence(original: Any, items: list[Any]) -> Any:
 
 
 def _like_mapping(original: Any, changed: dict[Any, Any]) -> Any:
+    if torch.compiler.is_compiling():  # which cannot trace `copy.copy` of a dict's subclass
+        items = {**original, **changed}
+        if dataclasses.is_dataclass(original):  # as a ModelOutput of transformers is
+            return type(original)(**items)
+        if not isinstance(original, defaultdict):
+            return type(original)(items)
     if not isinstance(original, (dict, UserDict)):
         # Another mapping's shallow copy may share its items with the original.
         return type(original)({**original, **changed})

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from dataclasses import dataclass, fields
-from typing import Any, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping
 
 import torch
 import torch.distributed as dist
@@ -55,6 +55,8 @@ class Options:
     cast_model_outputs: torch.dtype | None
     patch_torch_functions: bool
     keep_batchnorm_fp32: bool | None
+    keep_fp32: tuple[str | type, ...]
+    keep_fp32_inputs: tuple[str, ...]
     master_weights: bool | None
     loss_scale: float | str
     initial_scale: float
@@ -114,6 +116,8 @@ def resolve(given: Mapping[str, Any], profile: Profile, lenient: bool = False) -
         cast_model_outputs=_dtype(values, "cast_model_outputs") or (cast and torch.float32),
         patch_torch_functions=bool(_flag(values, "patch_torch_functions")),
         keep_batchnorm_fp32=_flag(values, "keep_batchnorm_fp32"),
+        keep_fp32=_listed(values, "keep_fp32", _names_modules, "module classes or names"),
+        keep_fp32_inputs=_listed(values, "keep_fp32_inputs", _is_name, "names of arguments"),
         master_weights=_flag(values, "master_weights"),
         loss_scale=loss_scale,
         initial_scale=initial_scale,
@@ -176,7 +180,7 @@ def checked_scale(name: str, value: Any, alternative: str = "", key: str = "init
     valid = LOSS_SCALE_RANGES[key]
     try:
         number = float(value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError, RuntimeError):
         number = math.nan
     if not valid.accepts(number):
         raise ValueError(f"{name} must be {alternative}{valid.words}; got {value!r}")
@@ -203,6 +207,26 @@ def _scaling(
         values["max"],
     )
     return max(values.get("min", 0), min(values["init"], values["max"])), policy
+
+
+def _listed(
+    values: Mapping[str, Any], name: str, is_valid: Callable[[Any], bool], expected: str
+) -> tuple[Any, ...]:
+    """One item or a collection, in an order that does not depend on how it was given."""
+    value = values.get(name, ())
+    items = value if isinstance(value, (list, tuple, set, frozenset)) else [value]
+    for item in items:
+        if not is_valid(item):
+            raise TypeError(f"{name} must be a list of {expected}; got {type(item).__name__}")
+    return tuple(sorted(set(items), key=str))
+
+
+def _is_name(item: Any) -> bool:
+    return isinstance(item, str)
+
+
+def _names_modules(item: Any) -> bool:
+    return _is_name(item) or (isinstance(item, type) and issubclass(item, torch.nn.Module))
 
 
 def _flag(values: Mapping[str, Any], name: str) -> bool | None:

@@ -34,7 +34,7 @@ class AmpState:
         calls: the newest first.
         disabled: the latest call had `enabled=False`.
         hard_override: an argument that contradicts the opt level is left out, and not refused.
-        loaded: scaler states, per call, that wait for calls still to come.
+        loaded: scaler states, per call and `loss_id`, that wait for calls still to come.
         replaced_runtime: the runtime from before the first `profile=`, if there has been one.
     """
 
@@ -46,7 +46,7 @@ class AmpState:
         self.disabled = False
         self.hard_override = False
         self.verbosity = 1
-        self.loaded: list[list[dict[str, Any]]] = []
+        self.loaded: list[dict[int, dict[str, Any]]] = []
         self.replaced_runtime: list[Runtime | None] = []
 
     @property

@@ -11,6 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..gradients._masters import Link, Masters, link_of
 from ..optimizers._state import MASTER
+from ._temporary import make_lasting
 
 
 class _State(DefaultDict[Tensor, Any]):
@@ -68,14 +69,14 @@ def _let_weights_find_state(optimizer: Optimizer) -> None:
         optimizer.state = _State(dict, optimizer.state)
 
 
-def swap_in_masters(optimizer: Optimizer) -> None:
-    """Puts masters in place of the optimizer's 16-bit weights, with any state that they have."""
-    for group in optimizer.param_groups:
+def swap_in_masters(optimizer: Optimizer, groups: Sequence[dict[str, Any]] | None = None) -> None:
+    """Puts masters in place of the 16-bit weights of these groups, or of all, with their state."""
+    for group in optimizer.param_groups if groups is None else groups:
         params = group["params"]
         for index, param in enumerate(params):
             link = link_of(param)
             if link is None and param.is_floating_point() and param.element_size() < 4:
-                link = Link(param)
+                link = make_lasting(param)
             if link is not None and param is not link.master:
                 params[index] = link.master
                 move_state(optimizer, param, link.master)

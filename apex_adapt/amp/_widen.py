@@ -12,6 +12,8 @@ from typing import Any, Callable, Collection
 import torch
 from torch import Tensor
 
+from .. import _torch
+
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _OPS = (
     *("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv"),
@@ -47,8 +49,8 @@ def widen(dtypes: Collection[torch.dtype]) -> None:
 
 
 def _kernel(op: Any, name: str, dtypes: Collection[torch.dtype]) -> Callable[..., Any]:
-    def kernel(keys: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
-        keys = keys.remove(torch._C.DispatchKey.BackendSelect)
+    def kernel(keys: _torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+        keys = keys.remove(_torch.DispatchKey.BackendSelect)
         half = args[0].dtype
         if half not in dtypes or not _can_widen(name, args):
             return op.redispatch(keys, *args, **kwargs)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from typing import Callable, Iterable, Sequence
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from ..dispatch._column import ABSENT
 from ..dispatch._contract import overrides
-from ..dispatch._runs import Runs, declare_slots
+from ..dispatch._runs import Runs, declare_slots, is_flat_buffer
 from ..dispatch._runtime import runtime
 from ..dispatch._walk import bump_versions, has_plain_storage
 
@@ -99,6 +100,31 @@ class FlatBuffers:
         for row in self._slots:
             masks.views[row].fill_(1)
         return masks.spans(rows)
+
+
+_slices: WeakValueDictionary[tuple[torch.device, int, int], torch.UntypedStorage]
+_slices = WeakValueDictionary()
+
+
+def standalone(tensor: Tensor) -> Tensor:
+    """`tensor`, or if it lies in a flat buffer, an alias whose storage is only its own slot.
+
+    safetensors and Accelerate take all tensors of one storage for tied weights, and `torch.save`
+    writes a storage whole. Two aliases of one tensor share their storage, so they do stay tied.
+    """
+    if not (has_plain_storage(tensor) and is_flat_buffer(tensor.untyped_storage())):
+        return tensor
+    if tensor.stride() != packed_strides(tensor):
+        return tensor
+    key, start = (tensor.device, tensor.data_ptr(), tensor.nbytes), tensor.storage_offset()
+    storage = _slices.get(key)
+    if storage is None:
+        start *= tensor.element_size()
+        storage = _slices[key] = tensor.untyped_storage()[start : start + tensor.nbytes]
+    with torch.inference_mode(False):
+        alias = tensor.detach()  # which keeps the version counter through the assignment
+        alias.data = tensor.new_empty(0).set_(storage, 0, tensor.shape, tensor.stride())
+    return alias
 
 
 def zero(tensors: list[Tensor]) -> None:

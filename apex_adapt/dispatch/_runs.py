@@ -25,6 +25,10 @@ def declare_slots(flat: Tensor, offsets: Sequence[int], lengths: Sequence[int]) 
     _declared += 1
 
 
+def is_flat_buffer(storage: torch.UntypedStorage) -> bool:
+    return storage in _next_slot
+
+
 class Runs:
     """The runs of some columns. Finding them is slow, so it is redone only when a tensor moves."""
 

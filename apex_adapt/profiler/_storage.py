@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import sys
 from itertools import chain
-from pathlib import Path
-from typing import Any, Sequence, Union, get_type_hints
+from typing import Any, BinaryIO, Sequence, Union, get_type_hints
 
 from ._records import (
     HIGHEST_EXPONENT,
@@ -24,6 +24,10 @@ from ._records import (
 )
 
 FORMAT, VERSION = "apex-adapt trace", 1
+
+LARGEST_BYTES = 512 << 20
+_CHUNK_BYTES = 4 << 20
+_DECLARES_FORMAT = re.compile(rb'"format"\s*:\s*"%s"' % FORMAT.encode())
 
 PathLike = Union[str, "os.PathLike[str]"]
 
@@ -64,7 +68,8 @@ def read(path: PathLike) -> Trace:
 
 def _document(path: PathLike) -> dict[str, Any]:
     try:
-        content = Path(path).read_bytes()
+        with open(path, "rb") as file:
+            content = _content(file, path)
     except OSError as error:
         raise TraceError(f"cannot read {path}: {error.strerror}") from None
     try:
@@ -77,12 +82,32 @@ def _document(path: PathLike) -> dict[str, Any]:
         document = None
     if isinstance(document, dict) and document.get("format") == FORMAT:
         return document
-    what = "is empty" if not content else "is not a trace of apex-adapt"
-    if isinstance(document, dict) and "traceEvents" in document:
+    raise _foreign(path, content)
+
+
+def _content(file: BinaryIO, path: PathLike) -> bytearray:
+    """Reads on past the first chunk only if that is a trace's, and never past the limit."""
+    content = bytearray(file.read(_CHUNK_BYTES))
+    if len(content) == _CHUNK_BYTES and not _DECLARES_FORMAT.search(content.replace(b"\0", b"")):
+        raise _foreign(path, content)
+    size = os.fstat(file.fileno()).st_size  # 0 for a pipe
+    while max(size, len(content)) <= LARGEST_BYTES:
+        chunk = file.read(_CHUNK_BYTES)
+        if not chunk:
+            return content
+        content += chunk
+    raise TraceError(
+        f"{path} is larger than {LARGEST_BYTES >> 20} MiB, the limit for a trace. Record fewer steps."
+    )
+
+
+def _foreign(path: PathLike, start: bytearray) -> TraceError:
+    what = "is not a trace of apex-adapt" if start else "is empty"
+    if b'"traceEvents"' in start:
         what = "is a Chrome trace, which is only for viewing"
-    elif content.startswith(b"SQLite"):
+    elif start.startswith(b"SQLite"):
         what = "is a database, such as nvprof and Nsight write"
-    raise TraceError(f"{path} {what}. Use the trace.json that `apex-adapt trace SCRIPT` writes.")
+    return TraceError(f"{path} {what}. Use the trace.json that `apex-adapt trace SCRIPT` writes.")
 
 
 def _trace(document: dict[str, Any]) -> Trace:

@@ -182,6 +182,13 @@ def test_a_count_beyond_the_window_still_grows_the_scale():
         ({"model": {}}, "Unexpected key"),
         ({"loss_scaler1": {"loss_scale": 0.0, "unskipped": 0}}, "loss_scale of loss_scaler1"),
         ({"loss_scaler1": {"scale": 2.0}}, "must hold"),
+        ({"loss_scaler.weight": torch.ones(2)}, "Unexpected key"),
+        ({"loss_scaler00": {"loss_scale": 4.0, "unskipped": 0}}, "Unexpected key"),
+        ({"loss_scaler1": {"loss_scale": torch.ones(2), "unskipped": 0}}, "loss_scale of"),
+        *(
+            ({"loss_scaler1": {"loss_scale": 2.0, "unskipped": count}}, "count of steps")
+            for count in (-1, 0.5, float("nan"), 10**400, None, torch.ones(2))
+        ),
     ],
 )
 def test_a_bad_state_is_refused_whole(entries, message):
@@ -189,6 +196,26 @@ def test_a_bad_state_is_refused_whole(entries, message):
     with pytest.raises((RuntimeError, ValueError), match=message):
         amp.load_state_dict({"loss_scaler0": {"loss_scale": 2.0, "unskipped": 0}, **entries})
     assert amp.get_loss_scale() == 128
+
+
+def test_scalers_load_by_name():
+    twins = Twins(num_losses=12)
+    saved = {f"loss_scaler{i}": {"loss_scale": i + 1.0, "unskipped": i} for i in range(12)}
+    amp.load_state_dict(dict(sorted(saved.items())))  # 10 and 11 come before 2
+    assert amp.state_dict() == saved
+    with pytest.warns(UserWarning, match="1 loss scalers"):
+        amp.load_state_dict({"loss_scaler1": {"loss_scale": 64.0, "unskipped": 0}})
+    assert [amp.get_loss_scale(twins.optimizer, index) for index in (0, 1)] == [1, 64]
+
+
+@pytest.mark.parametrize("options", [{"opt_level": "O3"}, {"opt_level": "O2", "loss_scale": 1.0}])
+@pytest.mark.parametrize("load_first", [True, False])
+def test_a_loaded_scale_leaves_a_static_one_alone(options, load_first):
+    saved = {"loss_scaler0": {"loss_scale": 65536.0, "unskipped": 0}}
+    actions = [lambda: amp.load_state_dict(saved), lambda: Twins(**options)]
+    with pytest.warns(UserWarning, match="scale of 65536, but this run keeps its static scale of 1"):
+        results = [action() for action in (actions if load_first else actions[::-1])]
+    assert amp.get_loss_scale(results[load_first].optimizer) == 1
 
 
 def test_another_number_of_losses_warns():

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import tracemalloc
 
 import pytest
 import torch
@@ -63,6 +64,31 @@ def test_another_file_gets_a_clear_error(tmp_path, content, message):
     path.write_bytes(content())
     with pytest.raises(profiler.TraceError, match=f"other.json.*{message}"):
         profiler.load(path)
+
+
+@pytest.mark.parametrize(
+    ("start", "message"),
+    [(V1.read_bytes()[:200], "larger than 512 MiB"), (b'{"traceEvents":[', "is a Chrome trace")],
+    ids=["ours", "foreign"],
+)
+def test_a_huge_file_is_refused_in_little_memory(tmp_path, start, message):
+    with open(tmp_path / "huge.json", "wb") as file:
+        file.write(start)
+        file.truncate(1 << 30)  # a hole, which takes no room on the disk
+    tracemalloc.start()
+    try:
+        with pytest.raises(profiler.TraceError, match=message):
+            profiler.load(file.name)
+        assert tracemalloc.get_traced_memory()[1] < 20 << 20
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_large_trace_opens_after_another_tool_has_rewritten_it(tmp_path, encoding):
+    text = json.dumps(json.loads(V1.read_text()), sort_keys=True, indent=1) + " " * (9 << 20)
+    (tmp_path / "trace.json").write_text(text, encoding=encoding)
+    assert profiler.load(tmp_path / "trace.json") == profiler.load(V1)
 
 
 @pytest.mark.parametrize("value", [None, "x", -1, 0, 10**30, 5e-324, float("nan"), [1]])

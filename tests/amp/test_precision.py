@@ -1,0 +1,315 @@
+"""What stays in fp32 inside a 16-bit model: buffers, chosen modules and chosen inputs."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from apex_adapt import amp, layers
+from tests.training import assert_identical, backward, batch, build, initialize, mlp, train
+
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+halves = pytest.mark.parametrize("half_dtype", [F16, BF16])
+duplicates = pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
+
+
+def at_o2(model, half_dtype=BF16, **options):
+    optimizer = build("FusedAdam", model.parameters())
+    initialize(model, optimizer, **{"opt_level": "O2", "half_dtype": half_dtype, **options})
+    return optimizer
+
+
+class Buffered(nn.Module):
+    """Two layers with `use(self, hidden)` between them."""
+
+    def __init__(self, use):
+        super().__init__()
+        self.first, self.last, self.use = nn.Linear(8, 8), nn.Linear(8, 2), use
+        self.register_buffer("row", torch.rand(8) + 0.5)
+        self.register_buffer("square", torch.randn(8, 8) / 3, persistent=False)
+        self.register_buffer("scalar", torch.tensor(0.3))
+        self.register_buffer("exact", torch.rand(8, dtype=torch.float64))
+
+    def forward(self, x):
+        return self.last(self.use(self, self.first(x)))
+
+
+def add_row(self, h):
+    return h + self.row
+
+
+def rotate(self, h):
+    positions = torch.arange(len(h), dtype=self.row.dtype)
+    return (h * torch.einsum("i,j->ij", positions, self.row).cos()) @ self.first.weight
+
+
+def assign(self, h):
+    h = h.clone()
+    h[0], h[torch.tensor([1, 2])] = self.row, self.square[:2]
+    return h.add_(self.row)
+
+
+USES = {
+    "add": add_row,
+    "scale": lambda self, h: self.scalar * (1 - self.row) * h / self.row,
+    "same_shape": lambda self, h: F.layer_norm(h + self.square[:4], (8,), self.first.bias),
+    "matmul": lambda self, h: h @ self.square.T,
+    "slice": lambda self, h: F.linear(h, self.square[None].to(h.device)[0].detach(), self.row),
+    "mask": lambda self, h: F.linear(h, self.first.weight * self.square),
+    "lookup": lambda self, h: F.embedding(torch.arange(4), self.square),
+    "cat": lambda self, h: torch.cat([h[:3], self.row[None]]) @ self.first.weight,
+    "lerp": lambda self, h: torch.lerp(h, self.row, 0.25),
+    "where": lambda self, h: torch.where(self.row > 1, h, self.row),
+    "attention": lambda self, h: F.scaled_dot_product_attention(h, self.square, self.square),
+    "double": lambda self, h: h * self.exact.type_as(h),
+    "rotate": rotate,
+    "assign": assign,
+    "fused": lambda self, h: layers.fused_rms_norm_affine(h, self.row, (8,), 1e-5),
+}
+
+
+@halves
+@pytest.mark.parametrize("use", USES)
+def test_a_buffer_meets_activations_and_weights_with_no_edit(use, half_dtype):
+    model, x = Buffered(USES[use]), torch.randn(4, 8)
+    expected = model(x)
+    optimizer = at_o2(model, half_dtype)
+    actual = model(x)
+    assert type(actual) is torch.Tensor
+    torch.testing.assert_close(actual, expected, rtol=0, atol=8 * torch.finfo(half_dtype).eps)
+    backward(actual.sum(), optimizer)
+    optimizer.step()
+    assert not amp.last_step_skipped(optimizer)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="the compiler traces no tensor subclass")
+@pytest.mark.parametrize("use", ["add", "same_shape", "slice", "rotate"])
+def test_a_buffer_does_the_same_when_compiled(use):
+    model, x = Buffered(USES[use]), torch.randn(4, 8)
+    at_o2(model)
+    assert_identical(torch.compile(model, backend="aot_eager", fullgraph=True)(x), model(x))
+    torch._dynamo.reset()
+
+
+def test_a_model_with_buffers_exports():
+    model, x = Buffered(add_row), torch.randn(4, 8)
+    at_o2(model)
+    torch.testing.assert_close(
+        torch.export.export(model, (x,)).module()(x), model(x), atol=0.02, rtol=0
+    )
+
+
+def test_activations_stay_in_16_bits_after_a_buffer_is_added():
+    seen = []
+    model = Buffered(lambda self, h: seen.append(h + self.row) or seen[-1])
+    at_o2(model)
+    model(torch.randn(4, 8))
+    assert (type(seen[0]), seen[0].dtype) == (torch.Tensor, BF16)
+
+
+def test_a_layer_that_checks_dtypes_itself_gets_16_bits():
+    model, x = Buffered(lambda self, h: self.rnn(h + self.square[:4])[0]), torch.randn(4, 8)
+    model.rnn = nn.GRU(8, 8)
+    expected = model(x)
+    at_o2(model)
+    torch.testing.assert_close(model(x), expected, atol=0.02, rtol=0)
+
+
+def in_place(self, mean):
+    self.row.mul_(0.999).add_(mean.detach(), alpha=0.001)
+
+
+def by_lerp(self, mean):
+    self.row.lerp_(mean.detach(), 0.001)
+
+
+def by_assignment(self, mean):
+    self.row = (0.999 * self.row + 0.001 * mean).detach()
+
+
+def through_data(self, mean):
+    self.row.data = self.row.data + 0.001 * (mean.data - self.row.data)
+
+
+def by_operator(self, mean):
+    self.row += 0.001 * (mean.detach() - self.row)
+
+
+@pytest.mark.parametrize("update", [in_place, by_lerp, by_assignment, through_data, by_operator])
+def test_a_buffer_accumulates_small_updates(update):
+    model = Buffered(lambda self, h: update(self, h.mean(0) * 0 + 2) or h * self.row)
+    expected = 2 + (model.row - 2) * 0.999**100
+    at_o2(model)
+    for _ in range(100):
+        model(torch.randn(4, 8))
+    torch.testing.assert_close(model.state_dict()["row"], expected, rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.BatchNorm1d(3, affine=False, momentum=0.01),
+        lambda: nn.InstanceNorm1d(3, affine=True, momentum=0.01, track_running_stats=True),
+        lambda: nn.InstanceNorm1d(3, momentum=0.01, track_running_stats=True),
+    ],
+)
+def test_running_statistics_may_pass_the_range_of_fp16(make):
+    model, oracle = nn.Sequential(make(), nn.Linear(50, 2)), make().double()
+    at_o2(model, F16)
+    for _ in range(150):
+        x = (torch.randn(4, 3, 50) * 300).half()
+        model(x), oracle(x.double())
+    assert oracle.running_var.min() > 65504
+    torch.testing.assert_close(model[0].running_var, oracle.running_var.float(), rtol=1e-4, atol=0)
+
+
+def test_a_constant_keeps_its_bits_in_checkpoints_conversions_and_after_reset():
+    model = Buffered(add_row)
+    expected = {name: x.clone() for name, x in model.named_buffers()}
+    at_o2(model)
+    model.half().float().bfloat16()
+    expected["exact"] = expected["exact"].float()  # as `float()` asked
+    file = io.BytesIO()
+    torch.save((model.state_dict(), model.row * 2), file)
+    saved, doubled = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    assert_identical((saved["row"], doubled), (expected["row"], expected["row"] * 2))
+    assert {type(x) for x in model.state_dict().values()} == {torch.Tensor}
+    assert f"{model.scalar:.4f}" == "0.3000"
+    model(torch.randn(4, 8))
+
+    amp.reset()
+    assert {type(x) for x in model.buffers()} == {torch.Tensor}
+    assert_identical(dict(model.named_buffers()), expected)
+
+
+@duplicates
+def test_a_copy_keeps_its_buffers_precise(duplicate):
+    model, x = Buffered(add_row), torch.randn(4, 8)
+    at_o2(model, keep_fp32="last")
+    twin = duplicate(model).bfloat16()
+    assert_identical((twin(x), twin.row, twin.last.weight), (model(x), model.row, model.last.weight))
+    assert twin.row.data_ptr() != model.row.data_ptr()
+
+
+class Blocks(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Linear(6, 6)
+        self.blocks = nn.ModuleList(nn.Sequential(nn.LayerNorm(6), nn.Linear(6, 6)) for _ in "ab")
+        self.head = nn.Linear(6, 3)
+
+    def forward(self, x):
+        x = self.embed(x)
+        for block in self.blocks:
+            x = x + block(x)
+        return self.head(x)
+
+
+@pytest.mark.parametrize(
+    ("keep_fp32", "kept"),
+    [
+        (nn.LayerNorm, {"blocks.0.0", "blocks.1.0"}),
+        ("head", {"head"}),
+        (["blocks.*.1", "embed"], {"embed", "blocks.0.1", "blocks.1.1"}),
+        (["1.0"], {"blocks.1.0"}),
+        (["blocks"], {"blocks.0.0", "blocks.0.1", "blocks.1.0", "blocks.1.1"}),
+    ],
+)
+def test_modules_are_kept_by_type_or_name(keep_fp32, kept):
+    model = Blocks()
+    original = copy.deepcopy(model)
+    optimizer = at_o2(model, keep_fp32=keep_fp32)
+    wide = {name for name, x in model.named_parameters() if x.dtype is F32}
+    assert wide == {f"{name}.{kind}" for name in kept for kind in ("weight", "bias")}
+    torch.testing.assert_close(model(batch(0)[0]), original(batch(0)[0]), atol=0.05, rtol=0)
+    losses = train(model, optimizer, [0] * 15)
+    assert losses[-1] < losses[0] / 2
+    amp.reset()
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize("opt_level", ["O1", "O2"])
+def test_a_kept_head_computes_and_returns_fp32(opt_level):
+    model, hidden = Blocks(), []
+    model.head.register_forward_pre_hook(lambda _, args: hidden.append(args[0]))
+    at_o2(model, opt_level=opt_level, keep_fp32=["head"])
+    actual = model(batch(0)[0])
+    with amp.disable_casts():
+        assert_identical(actual, F.linear(hidden[0].float(), model.head.weight, model.head.bias))
+
+
+def test_a_module_that_shares_a_kept_weight_is_kept_too():
+    model = nn.Sequential(nn.Embedding(5, 6), nn.Linear(6, 6), nn.Linear(6, 5, bias=False))
+    model[2].weight = model[0].weight
+    expected = model(torch.arange(5))
+    at_o2(model, keep_fp32="2")
+    assert (model[0].weight.dtype, model[1].weight.dtype) == (F32, BF16)
+    torch.testing.assert_close(model(torch.arange(5)), expected, atol=0.05, rtol=0)
+
+
+class Denoiser(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(6, 6)
+
+    def forward(self, x, time):
+        return self.linear(x + (time[:, None] * torch.logspace(0, -2, 6)).sin())
+
+
+@pytest.mark.parametrize("by_keyword", [True, False])
+@pytest.mark.parametrize("wrap", [lambda x: x, nn.DataParallel])
+def test_a_precise_input_is_not_rounded(by_keyword, wrap):
+    model, x, time = wrap(Denoiser()), torch.randn(2, 6), torch.tensor([997.3, 998.9])
+    expected = model(x, time)
+    at_o2(model, keep_fp32_inputs="time")
+    actual = model(x, time=time) if by_keyword else model(x, time)
+    torch.testing.assert_close(actual, expected, atol=0.03, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"keep_fp32": ["haed"]}, ValueError, "'haed', which matches no module"),
+        ({"keep_fp32": nn.Conv2d}, ValueError, "Conv2d'>, which matches no module"),
+        ({"keep_fp32": [nn.Tanh()]}, TypeError, "module classes or names; got Tanh"),
+        ({"keep_fp32_inputs": ["t"]}, ValueError, r"arguments of forward are \['input'\]"),
+        ({"keep_fp32_inputs": [1]}, TypeError, "names of arguments; got int"),
+    ],
+)
+def test_a_choice_that_cannot_apply_is_refused(options, error, message):
+    model = mlp()
+    with pytest.raises(error, match=message):
+        at_o2(model, **options)
+    assert model[0].weight.dtype is F32
+
+
+class Island(nn.Linear):
+    def forward(self, x):
+        with self.region():
+            return super().forward(x.float())
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="the compiler cannot be told of backward")
+@pytest.mark.parametrize(
+    ("region", "keep_fp32"),
+    [
+        (amp.disable_casts, ()),
+        (lambda: torch.autocast("cpu", enabled=False), ()),
+        (torch.enable_grad, Island),
+    ],
+)
+def test_an_fp32_region_stays_fp32_in_a_compiled_backward(region, keep_fp32):
+    model, x = nn.Sequential(Island(4, 1)), torch.full((3, 4), 3.0001)
+    model[0].region = region
+    optimizer = at_o2(model, F16, opt_level="O1", loss_scale=65536.0, keep_fp32=keep_fp32)
+    backward(torch.compile(model, backend="aot_eager", fullgraph=True)(x).sum(), optimizer)
+    torch.testing.assert_close(model[0].weight.grad, x.sum(0, keepdim=True))
+    torch._dynamo.reset()
+    amp.reset()
+    assert torch._functorch.config.backward_pass_autocast == "same_as_forward"
