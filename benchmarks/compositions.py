@@ -226,7 +226,7 @@ CASES: dict[str, Callable[[], Case]] = {
 
 def compared(name: str, trials: dict[str, Trial], rounds: int = 11) -> Row:
     seconds = interleave(trials, rounds)
-    times = {"Ours (ms)": 1e3 * seconds["ours"], "Eager torch (ms)": 1e3 * seconds["stock"]}
+    times = {"Ours (ms)": 1e3 * seconds["ours"], "Peer (ms)": 1e3 * seconds["stock"]}
     return Row(name, {**times, "Speed-up": seconds["stock"] / seconds["ours"]})
 
 

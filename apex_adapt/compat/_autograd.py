@@ -74,6 +74,12 @@ def fused_dense_gelu_dense_function(
     return layers.fused_dense(layers.fused_dense(input, weight1, bias1, "gelu"), weight2, bias2)
 
 
+def torch_group_norm(
+    x: Tensor, g: int, w: Tensor | None, b: Tensor | None, eps: float, act: str | None = ""
+) -> Tensor:
+    return layers.fused_group_norm(x, g, w, b, eps, act)
+
+
 def causal_softmax(inputs: Tensor, scale: float | Tensor) -> Tensor:
     """Takes [batch * heads, queries, keys]."""
     return layers.scaled_upper_triang_masked_softmax(inputs.unsqueeze(0), None, scale).squeeze(0)
@@ -82,6 +88,7 @@ def causal_softmax(inputs: Tensor, scale: float | Tensor) -> Tensor:
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "DenseNoBiasFunc": layers.fused_dense,
     "FastLayerNormFN": _fast_layer_norm,
+    "FocalLoss": layers.focal_loss,
     "FusedDenseFunc": layers.fused_dense,
     "FusedDenseGeluDenseFunc": fused_dense_gelu_dense_function,
     "FusedLayerNormAffineFunction": layers.fused_layer_norm_affine,

@@ -56,7 +56,7 @@ _EXCHANGERS = {
     "parallel": "HaloExchangerAllGather HaloExchangerSendRecv",
     "compat._contrib.halos": "HaloExchangerNoComm HaloExchangerPeer",
 }
-_TRANSDUCER = {"layers": "TransducerJoint"}
+_TRANSDUCER = {"layers": "TransducerJoint TransducerLoss"}
 _OPENFOLD = "compat._contrib.openfold"
 _OPENFOLD_ATTENTION = "AttnBiasJIT AttnNoBiasJIT AttnTri CanSchTriMHA"
 
@@ -99,6 +99,16 @@ MODULES: dict[str, dict[str, str]] = {
     "apex.contrib.cudnn_gbn.batch_norm": {"compat._contrib.batch_norms": "GroupBatchNorm2d"},
     "apex.contrib.fmha": {"compat._contrib.fmha": "FMHAFun"},
     "apex.contrib.fmha.fmha": {"compat._contrib.fmha": "FMHA FMHAFun"},
+    "apex.contrib.focal_loss": {},
+    "apex.contrib.focal_loss.focal_loss": {"layers": "focal_loss", "compat._autograd": "FocalLoss"},
+    "apex.contrib.group_norm": {"layers": "GroupNorm"},
+    "apex.contrib.group_norm.group_norm": {
+        "layers": """
+            GroupNorm cuda_group_norm_nhwc_one_pass=fused_group_norm
+            cuda_group_norm_nhwc_two_pass=fused_group_norm cuda_group_norm_v2_nhwc=fused_group_norm
+        """,
+        "compat._autograd": "torch_group_norm",
+    },
     "apex.contrib.groupbn": {"compat._contrib.batch_norms": "BatchNorm2d_NHWC"},
     "apex.contrib.groupbn.batch_norm": {"compat._contrib.batch_norms": "BatchNorm2d_NHWC"},
     "apex.contrib.index_mul_2d": {"layers": "index_mul_2d"},
@@ -266,9 +276,7 @@ LACKING = {
         "use amp.register_half_function and its siblings",
     ),
     **dict.fromkeys(("apex.amp._initialize", "apex.amp._process_optimizer"), "use amp.initialize"),
-    "apex.contrib.focal_loss": "use torchvision.ops.sigmoid_focal_loss",
     "apex.contrib.gpu_direct_storage": "use torch.cuda.gds",
-    "apex.contrib.group_norm": "use torch.nn.GroupNorm",
     "apex.contrib.nccl_allocator": "use torch.cuda.MemPool",
     "apex.contrib.nccl_p2p": "use torch.distributed.batch_isend_irecv",
     "apex.contrib.torchsched": "use torch.compile",

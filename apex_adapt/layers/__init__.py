@@ -7,7 +7,9 @@ from ._bottleneck import Bottleneck, FrozenBatchNorm2d, SpatialBottleneck
 from ._cross_entropy import SoftmaxCrossEntropyLoss, softmax_cross_entropy
 from ._dense import MLP, FusedDense, FusedDenseGeluDense, fused_dense
 from ._fuse import FusionReport, fuse_layers, unfuse_layers
+from ._focal_loss import focal_loss
 from ._gated import geglu, swiglu
+from ._group_norm import GroupNorm, fused_group_norm
 from ._index_mul import index_mul_2d
 from ._linear_cross_entropy import FusedLinearCrossEntropy, linear_cross_entropy
 from ._norm import fused_layer_norm, fused_layer_norm_affine, fused_rms_norm, fused_rms_norm_affine
@@ -35,6 +37,7 @@ from ._softmax import (
     scaled_upper_triang_masked_softmax,
 )
 from ._transducer_joint import TransducerJoint
+from ._transducer_loss import TransducerLoss, transducer_loss
 from ._weight_grad import wgrad_gemm_accum_fp16, wgrad_gemm_accum_fp32
 
 # apex has these apart; here each function takes any mix of dtypes, and any size.
@@ -57,14 +60,17 @@ __all__ = [
     "FusedScaleMaskSoftmax",
     "FusionReport",
     "GenericFusedScaleMaskSoftmax",
+    "GroupNorm",
     "MixedFusedLayerNorm",
     "MixedFusedRMSNorm",
     "SelfMultiheadAttn",
     "SoftmaxCrossEntropyLoss",
     "SpatialBottleneck",
     "TransducerJoint",
+    "TransducerLoss",
     "apply_rotary_pos_emb",
     "fast_mask_softmax_dropout_func",
+    "focal_loss",
     "fuse_layers",
     "fused_add_layer_norm",
     "fused_add_rms_norm",
@@ -74,6 +80,7 @@ __all__ = [
     "fused_apply_rotary_pos_emb_thd",
     "fused_bias_activation",
     "fused_dense",
+    "fused_group_norm",
     "fused_layer_norm",
     "fused_layer_norm_affine",
     "fused_rms_norm",
@@ -91,6 +98,7 @@ __all__ = [
     "softmax_cross_entropy",
     "swiglu",
     "unfuse_layers",
+    "transducer_loss",
     "wgrad_gemm_accum_fp16",
     "wgrad_gemm_accum_fp32",
 ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from ._arguments import check_device, dtype_or_type
 
@@ -37,3 +38,11 @@ def check_offsets(batch_offset: Tensor, cells: Tensor, total: int, formula: str)
     check_values("batch_offset", batch_offset, batch_offset == cells.cumsum(0), formula)
     counted = cells.sum()[None]
     check_values(f"the end of {formula}", counted, counted == total, "the number of packed cells")
+
+
+def packed_positions(ends: Tensor, widths: Tensor, total: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The matrix, the row and the column of each of `total` cells, of matrices laid end to end."""
+    ends, cells = ends.long().contiguous(), torch.arange(total, device=ends.device)
+    matrix = torch.searchsorted(ends, cells, right=True)
+    within = cells - F.pad(ends, (1, 0))[matrix]
+    return matrix, within // widths[matrix], within % widths[matrix]

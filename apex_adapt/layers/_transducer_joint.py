@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ._arguments import check_floats, check_probability, check_rank
-from ._indices import check_integers, check_offsets, check_values
+from ._indices import check_integers, check_offsets, check_values, packed_positions
 
 
 class TransducerJoint(nn.Module):
@@ -89,10 +89,7 @@ def _packed_sums(
 ) -> Tensor:
     if batch_offset is None:
         raise ValueError("pack_output needs batch_offset = cumsum(f_len * g_len), and packed_batch")
-    counts = f_len.long() * g_len
-    check_offsets(batch_offset, counts, total, "cumsum(f_len * g_len)")
-    cells = torch.arange(total, device=f.device)
-    sequence = torch.searchsorted(batch_offset.long().contiguous(), cells, right=True)
-    within, width = cells - (batch_offset - counts)[sequence], g_len[sequence]
-    frames = f.flatten(0, 1).index_select(0, sequence * f.shape[1] + within // width)
-    return frames + g.flatten(0, 1).index_select(0, sequence * g.shape[1] + within % width)
+    check_offsets(batch_offset, f_len.long() * g_len, total, "cumsum(f_len * g_len)")
+    b, t, u = packed_positions(batch_offset, g_len, total)
+    frames = f.flatten(0, 1).index_select(0, b * f.shape[1] + t)
+    return frames + g.flatten(0, 1).index_select(0, b * g.shape[1] + u)

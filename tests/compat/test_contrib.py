@@ -284,3 +284,25 @@ def test_the_levels_and_the_star_import_are_apexs(apex):
     assert sorted(frontend.opt_levels) == ["O0", "O1", "O2", "O3"]
     exec("from apex import *", names)
     assert (names["amp"], names["optimizers"]) == (apex.amp, apex.optimizers)
+
+
+def test_the_kernels_answer_to_apexs_names(apex):
+    from apex.contrib.focal_loss import focal_loss
+    from apex.contrib.group_norm import group_norm
+
+    x, weight, bias = torch.randn(2, 4, 3), torch.randn(4), torch.randn(4)
+    expected = F.silu(F.group_norm(x, 2, weight, bias, 0.1))
+    for function in (group_norm.torch_group_norm, group_norm.cuda_group_norm_nhwc_one_pass):
+        assert_near([function(x, 2, weight, bias, 0.1, "swish")], [expected])
+    background = -torch.ones(2, 4, dtype=torch.int64)
+    loss = focal_loss.FocalLoss.apply(x, background, torch.tensor([2.0]), 3, 0.5, 0.0, 0.0)
+    assert_near([loss], [F.softplus(x).sum() / 4])
+
+
+def test_fairseqs_call_once_xentropy_cuda_imports_gives_what_it_got_without(apex):
+    logits, target = randn(4, 7, dtype=torch.float16), torch.tensor([0, 1, 6, -100])
+    assert_matches(
+        lambda x: apex.contrib.xentropy.SoftmaxCrossEntropyLoss.apply(x, target, 0.0, -100, True),
+        lambda x: F.nll_loss(x.log_softmax(1), target, reduction="none"),
+        logits,
+    )

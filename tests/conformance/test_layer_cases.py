@@ -47,6 +47,12 @@ CPU = load_backend("cpu")
         ("logit_loss", "scale", lambda scale: 1.0),
         ("head_loss", "smoothing", lambda smoothing: 0.0),
         ("head_loss_backward", "dloss", torch.ones_like),
+        ("focal_loss", "smoothing", lambda smoothing: 0.0),
+        ("focal_loss_backward", "gamma", lambda gamma: 2.0),
+        ("transducer_loss", "blank", lambda blank: 0),
+        ("transducer_loss_backward", "labels", torch.zeros_like),
+        ("group_norm", "eps", lambda eps: eps / 2),
+        ("group_norm_backward", "silu", lambda silu: False),
     ],
 )
 def test_the_suite_catches_an_argument_that_is_misread(method, argument, spoil, monkeypatch):

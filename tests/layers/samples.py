@@ -83,6 +83,30 @@ def _head_loss(dtype, reduction):
     return loss, inputs
 
 
+def _focal_loss(dtype):
+    labels, loss = torch.tensor([[2, -1], [-2, 0]]), layers.focal_loss
+    return lambda x: loss(x, labels.to(x.device), 2.0, 3, 0.3, 1.5, 0.1), [
+        _randn(2, 2, 4, dtype=dtype)
+    ]
+
+
+def _transducer_loss(dtype, packed):
+    integers = [torch.tensor(x) for x in ([[2, 0], [0, 0]], [2, 3], [2, 0], [6, 9])]
+
+    def loss(x):
+        labels, f_len, y_len, offsets = (each.to(x.device) for each in integers)
+        return layers.transducer_loss(x, labels, f_len, y_len, 1, offsets if packed else None, 3)
+
+    return loss, [_randn(*([9] if packed else [2, 3, 3]), 3, dtype=dtype)]
+
+
+def _group_norm(dtype, channel_dim):
+    def norm(x, w, b):
+        return layers.fused_group_norm(x.movedim(channel_dim, 1), 2, w, b, 1e-3, "silu")
+
+    return norm, [_randn(*shape, dtype=dtype) for shape in ([2, 4, 4], [4], [4])]
+
+
 SAMPLES = {
     "layer_norm": _layer_norm,
     "efficient_layer_norm": lambda dtype: _layer_norm(dtype, True),
@@ -103,6 +127,11 @@ SAMPLES = {
     "geglu_of_halves": lambda dtype: (layers.geglu, [_randn(2, 3, 6, dtype=dtype)]),
     "mean_head_loss": lambda dtype: _head_loss(dtype, "mean"),
     "unreduced_head_loss": lambda dtype: _head_loss(dtype, "none"),
+    "focal_loss": _focal_loss,
+    "transducer_loss": lambda dtype: _transducer_loss(dtype, False),
+    "packed_transducer_loss": lambda dtype: _transducer_loss(dtype, True),
+    "group_norm": lambda dtype: _group_norm(dtype, 1),
+    "channels_last_group_norm": lambda dtype: _group_norm(dtype, 2),
 }
 each_sample = pytest.mark.parametrize("sample", SAMPLES.values(), ids=SAMPLES)
 

@@ -167,3 +167,39 @@ def _gather(device, x, dim, index, sparse_grad):
     size = x.shape[dim]
     _require(bool(((-size <= index) & (index < size)).all()), "gather: an index is out of range")
     return x.gather(dim, index.remainder(max(size, 1)))
+
+
+@_registers(_LIMITS, "npu_group_norm_swish")
+def _group_norm_limits(device, x, groups, weight, bias, *rest):
+    _require(not device.first_generation, "not on the first generation")
+    _require(2 <= x.dim() <= 8 and x.numel(), "2 to 8 dims, and not empty")
+    _require(x.dtype is weight.dtype is bias.dtype, "one dtype")
+    _require(weight.shape == bias.shape == x.shape[1:2], "parameters of the channels")
+    _require(x.shape[1] % groups == 0, "groups that divide the channels")
+
+
+@_registers(_LIMITS, "npu_group_norm_swish_grad")
+def _group_norm_backward_limits(device, dy, x, groups, weight, bias, mean, rstd, *rest):
+    _group_norm_limits(device, x, groups, weight, bias)
+    _require(x.shape[1] // groups <= 4000, "at most 4000 channels in a group")
+    _require((dy.dtype, dy.shape) == (x.dtype, x.shape), "dy like x")
+    for statistic in (mean, rstd):
+        _require((statistic.dtype, statistic.shape) == (x.dtype, (len(x), groups)), "the forward's")
+
+
+@_registers(_KERNELS, "npu_group_norm_swish")
+def _group_norm(device, x, groups, weight, bias, eps, scale):
+    sizes = *x.shape[:2], x.shape[2:].numel(), groups
+    z, mean, rstd = torch.native_group_norm(x.float(), weight.float(), bias.float(), *sizes, eps)
+    return z * (scale * z).sigmoid(), mean, rstd
+
+
+@_registers(_KERNELS, "npu_group_norm_swish_grad")
+def _group_norm_backward(device, dy, x, groups, weight, bias, mean, rstd, wanted, scale):
+    _require(all(wanted) and scale == 1, "only all three gradients of a plain SiLU are simulated")
+    dy, x, weight, bias, mean, rstd = (t.float() for t in (dy, x, weight, bias, mean, rstd))
+    normalized = (x.reshape(len(x), groups, -1) - mean[..., None]) * rstd[..., None]
+    z = normalized.view(*x.shape[:2], -1) * weight[:, None] + bias[:, None]
+    dz = torch.ops.aten.silu_backward(dy, z.view(x.shape))
+    sizes = *x.shape[:2], x.shape[2:].numel(), groups
+    return torch.ops.aten.native_group_norm_backward(dz, x, mean, rstd, weight, *sizes, wanted)
