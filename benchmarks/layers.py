@@ -106,7 +106,9 @@ def swiglu(dtype: torch.dtype, rows: int, width: int) -> Case:
 
 def geglu(dtype: torch.dtype, rows: int, width: int) -> Case:
     inputs = [random(dtype, rows, width), random(dtype, rows, width)]
-    return Case(fused.geglu, lambda gate, up: F.gelu(gate, approximate="tanh") * up, inputs, passes=8)
+    return Case(
+        fused.geglu, lambda gate, up: F.gelu(gate, approximate="tanh") * up, inputs, passes=8
+    )
 
 
 def add_rms_norm(dtype: torch.dtype, rows: int, width: int) -> Case:
@@ -126,7 +128,9 @@ def rotary_qk(dtype: torch.dtype, batch: int, tokens: int, heads: int, channels:
         return tuple(x * cos[:, None] + t * sin[:, None] for x, t in zip(inputs, turned))
 
     half, (cos, sin) = channels // 2, random(dtype, 2, 1, tokens, channels).detach()
-    inputs = [random(dtype, batch, tokens, n, channels).transpose(1, 2) for n in (heads, heads // 4)]
+    inputs = [
+        random(dtype, batch, tokens, n, channels).transpose(1, 2) for n in (heads, heads // 4)
+    ]
     return Case(partial(fused.apply_rotary_pos_emb, cos=cos, sin=sin), stock, inputs, passes=5)
 
 

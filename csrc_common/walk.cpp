@@ -121,7 +121,8 @@ class Walker {
 
   static Memory ask_for_storage(py::handle tensor) {
     const py::object storage = tensor.attr("untyped_storage")();
-    return {storage.attr("data_ptr")().cast<uintptr_t>(), storage.attr("nbytes")().cast<uintptr_t>()};
+    return {storage.attr("data_ptr")().cast<uintptr_t>(),
+            storage.attr("nbytes")().cast<uintptr_t>()};
   }
 
   // The same, from where torch keeps it. That is trusted only after `can_peek_at`.

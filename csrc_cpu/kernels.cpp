@@ -68,8 +68,8 @@ void update(const Part& part, const Rule& shared, float factor) {
   with_state<Rule>(part, [&](const auto& state) LAMBDA_INLINE {
     const Rule rule = shared;
     const float multiplier = factor;
-    state.rewrite(
-        [&](Floats& p, Floats g, auto& slots) LAMBDA_INLINE { rule(p, g * multiplier, slots); });
+    state.rewrite([&](Floats& p, Floats g, auto& slots)
+                      LAMBDA_INLINE { rule(p, g * multiplier, slots); });
   });
 }
 

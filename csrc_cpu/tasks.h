@@ -45,7 +45,8 @@ class Tasks {
     for (int i = 0; i < kMaxColumns; ++i) {
       const Column& column = table_.columns[i];
       if (column.dtype == Dtype::none) continue;
-      const uint64_t address = column.addresses[place.row] + place.start * size_of_any(column.dtype);
+      const uint64_t address =
+          column.addresses[place.row] + place.start * size_of_any(column.dtype);
       result.spans[i] = {reinterpret_cast<void*>(address), column.dtype};
     }
     return result;

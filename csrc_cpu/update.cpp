@@ -110,9 +110,11 @@ class Passes {
     const Grouping groups(table_.lengths[row], place.width);
     const uint32_t key = noise::key(place, *at<int32_t>(kStep, row));
     const float floor = table_.floors[table_.groups[row]];
-    NarrowChunk chunk{groups, groups.before(start), groups.before(start + kChunk), key, floor, {}, {}};
+    NarrowChunk chunk{groups, groups.before(start), groups.before(start + kChunk), key, floor, {},
+                      {}};
     for (int i = 0; i < kFirstSlot + Rule::kSlots; ++i) {
-      if (table_.columns[i].addresses) chunk.columns[i] = {at<void>(i, row), table_.columns[i].dtype};
+      if (table_.columns[i].addresses)
+        chunk.columns[i] = {at<void>(i, row), table_.columns[i].dtype};
     }
     for (int i = 0; i < Rule::kSlots; ++i) {
       const uint64_t* addresses = table_.scales[i].addresses;

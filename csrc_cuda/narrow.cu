@@ -13,8 +13,7 @@ struct NarrowExtra {
 };
 
 template <class Rule>
-using NarrowRows =
-    Batch<RuleColumns<Rule>::kCount, NarrowExtra<Rule>, RuleBatch<Rule>::kCapacity>;
+using NarrowRows = Batch<RuleColumns<Rule>::kCount, NarrowExtra<Rule>, RuleBatch<Rule>::kCapacity>;
 
 // Rows share their options here, which leaves room for as many as a batch of wide state has.
 template <class Rule>
@@ -85,8 +84,9 @@ __global__ void __launch_bounds__(kThreads, 2)
   const float multiplier = factor ? *factor : 1, floor = batch.group_of(row).floor;
   Sums sums{};
   each_share<Rule>(row, [&](auto& share) {
-    share.read(floor,
-               [&](float p, float g, auto& slots) { add_terms(rule, p, g * multiplier, slots, sums); });
+    share.read(floor, [&](float p, float g, auto& slots) {
+      add_terms(rule, p, g * multiplier, slots, sums);
+    });
   });
   store_chunk_sums(rule, sums, partials);
 }

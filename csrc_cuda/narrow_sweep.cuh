@@ -15,7 +15,8 @@ class Codes {
  public:
   __device__ __forceinline__ Codes() {}
   __device__ __forceinline__ Codes(uint64_t row_address, Dtype dtype, int64_t start)
-      : size_(dtype == Dtype::none ? 0 : size_of_any(dtype)), address_(row_address + start * size_) {}
+      : size_(dtype == Dtype::none ? 0 : size_of_any(dtype)),
+        address_(row_address + start * size_) {}
 
   __device__ __forceinline__ uint32_t& operator[](int index) { return words_[index]; }
 

@@ -104,7 +104,8 @@ __device__ __forceinline__ void apply(const Rule& rule, float factor, const Chun
 
 // Every thread of the block must call it.
 template <class Rule>
-__device__ __forceinline__ void store_chunk_sums(const Rule& rule, const Sums& sums, float* partials) {
+__device__ __forceinline__ void store_chunk_sums(const Rule& rule, const Sums& sums,
+                                                 float* partials) {
   for (int i = 0; i < Rule::kSums; ++i) {
     const float total = merge_block(sums.values[i], rule.norm());
     if (threadIdx.x == 0) partials[blockIdx.x * Rule::kSums + i] = total;
@@ -113,8 +114,7 @@ __device__ __forceinline__ void store_chunk_sums(const Rule& rule, const Sums& s
 }
 
 template <class Rule, class Rows>
-__global__ void row_sums_kernel(const Rows __grid_constant__ batch,
-                                const float* partials) {
+__global__ void row_sums_kernel(const Rows __grid_constant__ batch, const float* partials) {
   const auto& row = batch.rows[blockIdx.x];
   const Norm norm = Rule(batch.group_of(row).options, {}).norm();
   for (int i = 0; i < Rule::kSums; ++i) {

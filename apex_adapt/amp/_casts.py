@@ -136,7 +136,9 @@ def switched(on: bool) -> Iterator[None]:
 def disable_casts() -> ContextManager[Any]:
     """Switches O1's casts, if there are any, off in this thread for a `with` block."""
     if torch.compiler.is_compiling():  # which follows only torch's own context
-        return nullcontext() if _casts is None else torch.autocast(_casts.device_type, enabled=False)
+        return (
+            nullcontext() if _casts is None else torch.autocast(_casts.device_type, enabled=False)
+        )
     return switched(False)
 
 

@@ -93,10 +93,6 @@ def prepare(model: nn.Module, options: Options, trained: Collection[int] | None)
         CastForward.put_on(model, inputs, options.cast_model_outputs, options.keep_fp32_inputs)
 
 
-def watch_masters() -> None:
-    """A cast model notices new masters by itself."""
-
-
 def drop_masters(weights: list[Tensor], keeper: Any = None) -> None:
     """For an optimizer that keeps its own masters.
 
@@ -141,7 +137,11 @@ def _conversions(
     wanted = [(tensor, options.cast_model_type) for tensor in selection.cast]
     wanted += [(tensor, torch.float32) for tensor in selection.widened if tensor.element_size() < 4]
     is_new = model not in _treatments
-    return [(x, dtype) for x, dtype in wanted if x.dtype != dtype and (is_new or x not in _dtypes_before)]
+    return [
+        (x, dtype)
+        for x, dtype in wanted
+        if x.dtype != dtype and (is_new or x not in _dtypes_before)
+    ]
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype, trained: Collection[int] | None) -> None:

@@ -13,6 +13,7 @@ from typing import Any, Callable, Sequence
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .. import _torch
 from ..gradients._combined import CombineOptions, Flats
 from ..gradients._gradients import Gradients
 from ..gradients._masters import Masters, links_of
@@ -99,10 +100,9 @@ def _admit(options: Options, optimizer: Any, groups: Sequence[dict[str, Any]]) -
         if masters.links:
             masters.adopt_weights()
             optimizer._adopt_masters(masters.weights, [x.detach() for x in masters.tensors])
-            _model.drop_masters(masters.weights)
+            _model.drop_masters(masters.weights, keeper=optimizer)
     else:
-        swap_in_masters(optimizer)
-        _model.watch_masters()
+        swap_in_masters(optimizer, groups)
 
 
 def as_list(optimizers: Any) -> list[Optimizer]:
@@ -174,7 +174,10 @@ def attach(optimizer: Optimizer, call: Call) -> Gradients:
         methods[wrapper.__name__] = _posing_as(stash, wrapper)
     # Bound to a proxy, so that the optimizer is in no cycle and is freed as promptly as before.
     proxy = weakref.proxy(optimizer)
-    bound = {name: types.MethodType(method, proxy) for name, method in methods.items()}
+    bound = {
+        name: types.MethodType(_torch.disable_dynamo(method), proxy)
+        for name, method in methods.items()
+    }
     vars(optimizer).update(bound, _amp_stash=stash)
     if isinstance(optimizer, FusedOptimizer):
         optimizer._gradients = stash.gradients

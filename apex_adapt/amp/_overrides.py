@@ -190,7 +190,9 @@ class _BeingCopied:
         return _equip_copy, self._arguments
 
 
-def _equip_copy(module: nn.Module, keeps_fp32: bool, precise: list[Tensor], cast: list[Tensor]) -> None:
+def _equip_copy(
+    module: nn.Module, keeps_fp32: bool, precise: list[Tensor], cast: list[Tensor]
+) -> None:
     """`module` has no state yet. Stored models name this function."""
     overrides = _installed[module] = CastOverrides(module)
     overrides.keeps_fp32 = keeps_fp32

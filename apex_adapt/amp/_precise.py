@@ -18,11 +18,41 @@ from .. import _torch
 from ._nested import leaves, map_leaves
 
 _ARITHMETIC = frozenset(
-    """add radd sub rsub subtract mul rmul multiply div rdiv divide truediv rtruediv true_divide
-    addcmul addcdiv lerp outer where maximum minimum""".split()
+    [
+        "add",
+        "radd",
+        "sub",
+        "rsub",
+        "subtract",
+        "mul",
+        "rmul",
+        "multiply",
+        "div",
+        "rdiv",
+        "divide",
+        "truediv",
+        "rtruediv",
+        "true_divide",
+        "addcmul",
+        "addcdiv",
+        "lerp",
+        "outer",
+        "where",
+        "maximum",
+        "minimum",
+    ]
 )
 _ASSIGNMENTS = frozenset(
-    "__set__ __setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ipow__".split()
+    [
+        "__set__",
+        "__setitem__",
+        "__iadd__",
+        "__isub__",
+        "__imul__",
+        "__idiv__",
+        "__itruediv__",
+        "__ipow__",
+    ]
 )
 _CONVERSIONS = frozenset(["float", "double", "type"])
 _TAKE_A_TEMPLATE = frozenset(["to", "type_as", "expand_as", "view_as", "reshape_as"])

@@ -69,9 +69,9 @@ def _let_weights_find_state(optimizer: Optimizer) -> None:
         optimizer.state = _State(dict, optimizer.state)
 
 
-def swap_in_masters(optimizer: Optimizer, groups: Sequence[dict[str, Any]] | None = None) -> None:
-    """Puts masters in place of the 16-bit weights of these groups, or of all, with their state."""
-    for group in optimizer.param_groups if groups is None else groups:
+def swap_in_masters(optimizer: Optimizer, groups: Sequence[dict[str, Any]]) -> None:
+    """Puts masters in place of the 16-bit weights of these groups, with their state."""
+    for group in groups:
         params = group["params"]
         for index, param in enumerate(params):
             link = link_of(param)

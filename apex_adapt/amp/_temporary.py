@@ -13,7 +13,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..gradients._masters import Link, before_forward, link_of
 
-
 temporaries = WeakIdKeyDictionary()
 """The link of each temporary master, by its weight."""
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from contextlib import contextmanager
-from typing import Any, Iterator, Sequence
+from typing import Any, ContextManager, Iterator, Sequence
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from .. import _torch
 from ..gradients._gradients import Gradients
 from ..gradients._owners import expect_backward
 from . import _optimizer
@@ -18,7 +19,7 @@ from ._scaler import LossScaler
 from ._state import Call, _amp_state
 
 
-@contextmanager
+@_torch.disable_dynamo
 def scale_loss(
     loss: Tensor,
     optimizers: Optimizer | Sequence[Optimizer],
@@ -26,7 +27,7 @@ def scale_loss(
     model: object = None,
     delay_unscale: bool = False,
     delay_overflow_check: bool = False,
-) -> Iterator[Tensor]:
+) -> ContextManager[Tensor]:
     """Yields the scaled loss to call `backward` on. Leaving the block unscales the gradients.
 
     If any is inf or NaN, the scale falls and the optimizers skip their next step.
@@ -39,6 +40,28 @@ def scale_loss(
         delay_unscale: leave the gradients scaled and unchecked, for a later block to finish.
         delay_overflow_check: unscale, but leave the scale's update to a later block or the step.
     """
+    return _Uncompiled(_run_block(loss, optimizers, loss_id, delay_unscale, delay_overflow_check))
+
+
+class _Uncompiled:
+    """A context that `torch.compile` enters and leaves without tracing it."""
+
+    def __init__(self, context: ContextManager[Tensor]) -> None:
+        self._context = context
+
+    @_torch.disable_dynamo
+    def __enter__(self) -> Tensor:
+        return self._context.__enter__()
+
+    @_torch.disable_dynamo
+    def __exit__(self, *exception: Any) -> bool | None:
+        return self._context.__exit__(*exception)
+
+
+@contextmanager
+def _run_block(
+    loss: Tensor, optimizers: Any, loss_id: int, delay_unscale: bool, delay_overflow_check: bool
+) -> Iterator[Tensor]:
     loss, block = _begin(loss, optimizers, loss_id, delay_unscale)
     if block is None:
         yield loss
@@ -87,10 +110,11 @@ def master_params(optimizer: Optimizer) -> Iterator[Tensor]:
         gradients.expose()
     for group in optimizer.param_groups:
         yield from group["params"]
-    if gradients is not None:
-        gradients.buffers.rows.masters.values()  # A compiled forward cannot look for writes.
+    if gradients is not None:  # A compiled forward cannot look for writes to the masters.
+        gradients.publish_masters()
 
 
+@_torch.disable_dynamo
 def get_loss_scale(optimizer: Optimizer | None = None, loss_id: int = 0) -> float:
     """The current loss scale of `optimizer`, or of the newest `initialize`. It costs a sync."""
     if _amp_state.disabled and _optimizer.gradients_of(optimizer) is None:
@@ -101,6 +125,7 @@ def get_loss_scale(optimizer: Optimizer | None = None, loss_id: int = 0) -> floa
     return _scaler(call, loss_id).loss_scale()
 
 
+@_torch.disable_dynamo
 def last_step_skipped(optimizer: Optimizer) -> bool:
     """Whether amp skipped the optimizer's latest `step` for an overflow. It costs a sync."""
     (optimizer,) = _optimizer.as_list(optimizer)

@@ -49,6 +49,7 @@ class GradHooks:
         self.remove = weakref.finalize(self, _remove_all, handles)
 
 
+@_torch.disable_dynamo
 def _notify(method: Callable[[], Any], row: int, _: Tensor) -> None:
     arrived = method()
     if arrived is not None:
@@ -62,7 +63,7 @@ def _remove_all(handles: Sequence[RemovableHandle]) -> None:
 
 def after_backward(callback: Callable[[], None]) -> None:
     """Runs `callback` as the running backward pass ends, after those that were queued before."""
-    _torch.queue_callback(callback)
+    _torch.queue_callback(_torch.disable_dynamo(callback))
 
 
 class BackwardEnd:

@@ -137,7 +137,12 @@ def _joined(parts: list[Tensor]) -> Tensor | None:
 
 
 class RuleRouter(Router):
-    def __init__(self, rule: Rule, groups: Sequence[int | None] | None = None, places: Mapping[int, Place] | None = None) -> None:
+    def __init__(
+        self,
+        rule: Rule,
+        groups: Sequence[int | None] | None = None,
+        places: Mapping[int, Place] | None = None,
+    ) -> None:
         super().__init__(rule.op, groups, places)
         self.rule = rule
         if rule.op == TORCH_RULE:

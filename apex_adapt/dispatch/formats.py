@@ -59,7 +59,9 @@ def spans(length: int, width: int, limit: int) -> Iterator[Span]:
         line = length if width == GROUP else width
         tail = line % GROUP
         for _ in range(length // max(line, 1)):
-            yield from ((min(limit, line - tail - at), GROUP) for at in range(0, line - tail, limit))
+            yield from (
+                (min(limit, line - tail - at), GROUP) for at in range(0, line - tail, limit)
+            )
             if tail:
                 yield tail, tail
 

@@ -9,6 +9,7 @@ import warnings
 import weakref
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import partial
 from itertools import chain
 from operator import itemgetter
 from typing import Callable, Collection, NamedTuple, Optional, final
@@ -19,6 +20,7 @@ from torch.optim import Optimizer
 
 from .. import _torch
 from ..combine._flat import FlatBuffers
+from ..combine._overlap import after_backward
 from ..combine._ranks import Group
 from ..dispatch import _walk
 from ..dispatch._column import ABSENT, Column
@@ -236,10 +238,11 @@ class Gradients:
         self._plain_backward = running
         if self.buffers.rows.mastered and running >= 0:
             # DDP writes the averages in a callback, which is queued later than this one.
-            _torch.queue_callback(lambda: _torch.queue_callback(self._fill_masters))
+            after_backward(partial(after_backward, self._fill_masters))
 
     # Between backward and the step.
 
+    @_torch.disable_dynamo
     def expose(self) -> None:
         """The user is about to look at the optimizer's gradients, or at its weights."""
         rows = self.refresh()
@@ -252,6 +255,11 @@ class Gradients:
         self._follow_edits()
         if self.phase is Phase.READY and self.pending and self.pending.unscale is not None:
             self._apply_pending()
+
+    @_torch.disable_dynamo
+    def publish_masters(self) -> None:
+        """Rounds the masters that the user has written to into their weights."""
+        self.buffers.rows.masters.values()
 
     def flush(self) -> None:
         """Sends the other ranks whatever is still on this one."""
@@ -353,10 +361,8 @@ class Gradients:
             _stepped.add(self)  # `optimizer.zero_grad` will most likely release them for less.
         else:
             self.release()
-        if (
-            self.reducer.is_sharded
-        ):  # The gradients go, since `model.zero_grad()` cannot reach them.
-            drop_grads(rows.params)
+        if self.reducer.is_sharded:
+            drop_grads(rows.params)  # `model.zero_grad()` cannot reach them.
             self.reducer.after_step()
         self.overflow.end_step()
 

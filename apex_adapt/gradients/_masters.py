@@ -58,7 +58,16 @@ class Link:
         adopted_at: the count of steps and forwards, when the weight was last adopted.
     """
 
-    __slots__ = ("__weakref__", "adopted_at", "dtype", "master", "shown_at", "version", "weight", "weight_version")
+    __slots__ = (
+        "__weakref__",
+        "adopted_at",
+        "dtype",
+        "master",
+        "shown_at",
+        "version",
+        "weight",
+        "weight_version",
+    )
 
     def __init__(self, weight: Tensor, values: Tensor | None = None, listed: bool = True) -> None:
         """The master starts from `values`, or from the weight. `link_of` finds a `listed` link."""

@@ -8,6 +8,8 @@ from weakref import ReferenceType, WeakValueDictionary, ref
 
 from torch import Tensor
 
+from .. import _torch
+
 
 class Owner(Protocol):
     shared: set[int]
@@ -55,6 +57,7 @@ def owners_of(weight: Tensor) -> list[Owner]:
     return [owner for link in found.owners if (owner := link())] if found else []
 
 
+@_torch.disable_dynamo
 def _tell_owners(weight: Tensor) -> None:
     for owner in owners_of(weight):
         owner.note_plain_backward(weight)

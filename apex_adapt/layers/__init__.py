@@ -6,8 +6,8 @@ from ._bias_act import fused_bias_activation
 from ._bottleneck import Bottleneck, FrozenBatchNorm2d, SpatialBottleneck
 from ._cross_entropy import SoftmaxCrossEntropyLoss, softmax_cross_entropy
 from ._dense import MLP, FusedDense, FusedDenseGeluDense, fused_dense
-from ._fuse import FusionReport, fuse_layers, unfuse_layers
 from ._focal_loss import focal_loss
+from ._fuse import FusionReport, fuse_layers, unfuse_layers
 from ._gated import geglu, swiglu
 from ._group_norm import GroupNorm, fused_group_norm
 from ._index_mul import index_mul_2d
@@ -97,8 +97,8 @@ __all__ = [
     "scaled_upper_triang_masked_softmax",
     "softmax_cross_entropy",
     "swiglu",
-    "unfuse_layers",
     "transducer_loss",
+    "unfuse_layers",
     "wgrad_gemm_accum_fp16",
     "wgrad_gemm_accum_fp32",
 ]

@@ -26,7 +26,9 @@ class FusedAdadelta(BuiltInOptimizer):
         *,
         storage: str | Storage = "fp32",
     ) -> None:
-        super().__init__(params, dict(lr=lr, rho=rho, eps=eps, weight_decay=weight_decay), storage=storage)
+        super().__init__(
+            params, dict(lr=lr, rho=rho, eps=eps, weight_decay=weight_decay), storage=storage
+        )
 
     def options_for(self, group: dict[str, Any]) -> AdadeltaOptions:
         return AdadeltaOptions(group["lr"], group["rho"], group["eps"], group["weight_decay"])

@@ -66,7 +66,9 @@ class Checked(NamedTuple):
     homes: Mapping[str, Tensor]  # its slots' places in flat buffers, which are used again
 
 
-def export(state_dict: dict[str, Any], assigned: Mapping[int, int], storage: Storage | None) -> None:
+def export(
+    state_dict: dict[str, Any], assigned: Mapping[int, int], storage: Storage | None
+) -> None:
     """Turns the device's counters into what torch and apex store, in place."""
     state = state_dict["state"]
     for index, group in enumerate(state_dict["param_groups"]):

@@ -9,6 +9,7 @@ from typing import Iterable
 import torch
 from torch import Tensor
 
+from .. import _torch
 from ..dispatch._column import ABSENT
 from ..dispatch._router import GradStats, Scale
 from ..dispatch._runtime import runtime
@@ -17,6 +18,7 @@ from ..gradients._reader import GradReader
 _FUSED_DTYPES = {torch.float32, torch.float16, torch.bfloat16, ABSENT.dtype}
 
 
+@_torch.disable_dynamo
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor],
     max_norm: float,

@@ -21,8 +21,8 @@ from ..gradients._gradients import Gradients, Update
 from . import _checkpoint, _fp32, _impossible, _overrides, _ranges, _storage
 from ._plan import Basis, GroupRule, Plan
 from ._state import MASTER, full_value, master_of
-from ._storage import Form, Storage
 from ._steps import GroupSteps
+from ._storage import Form, Storage
 
 
 class FusedOptimizer(Optimizer):
@@ -56,7 +56,12 @@ class FusedOptimizer(Optimizer):
     _plan: Plan | None
 
     def __init__(
-        self, params: Any, defaults: dict[str, Any], *, master_weights: bool = False, storage: str | Storage = "fp32"
+        self,
+        params: Any,
+        defaults: dict[str, Any],
+        *,
+        master_weights: bool = False,
+        storage: str | Storage = "fp32",
     ) -> None:
         if not isinstance(getattr(self, "rule", None), Rule):
             raise TypeError(f"{type(self).__name__} must set `rule` to an optimizers.Rule")

@@ -108,7 +108,9 @@ class FusedMixedPrecisionLamb(FusedLAMB):
         self.master_weights = reduced_precision_dtype is not None
         self._start = int(step)
         rule = bias_correction, betas, eps, weight_decay, amsgrad, adam_w_mode, grad_averaging
-        super().__init__(params, lr, *rule, max_grad_norm=max_grad_norm, use_nvlamb=use_nvlamb, storage=storage)
+        super().__init__(
+            params, lr, *rule, max_grad_norm=max_grad_norm, use_nvlamb=use_nvlamb, storage=storage
+        )
 
     @property
     def param_groups_full_precision(self) -> list[dict[str, Any]]:
@@ -136,7 +138,9 @@ class _AscendLamb(BuiltInOptimizer):
         storage: str | Storage = "fp32",
     ) -> None:
         self.adam = adam
-        super().__init__(params, dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay), storage=storage)
+        super().__init__(
+            params, dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay), storage=storage
+        )
 
     def options_for(self, group: dict[str, Any]) -> LambOptions:
         beta1, beta2 = group["betas"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from itertools import compress
-from typing import TYPE_CHECKING, Any, Callable, Dict, Mapping, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Any, Dict, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -14,8 +14,12 @@ from ..dispatch._column import ABSENT, Column, Family
 from ..dispatch._router import Router, RuleRouter
 from ..dispatch._runtime import Runtime, home_device
 from ..dispatch._shards import join_sums, rows_by_spread
-from ..dispatch._walk import has_plain_storage, hold_same_values, same_objects, values_of
-from ..dispatch._walk import require_memory
+from ..dispatch._walk import (
+    hold_same_values,
+    require_memory,
+    same_objects,
+    values_of,
+)
 from ..dispatch.formats import Place, scales_role
 from ..dispatch.rules import Rule
 from ..gradients._gradients import Update
@@ -156,7 +160,10 @@ class _Part(NamedTuple):
 
 
 def _parts(
-    rules: Sequence[GroupRule], group_of_row: Sequence[int], places: Mapping[int, Place], device: torch.device
+    rules: Sequence[GroupRule],
+    group_of_row: Sequence[int],
+    places: Mapping[int, Place],
+    device: torch.device,
 ) -> list[_Part]:
     members: dict[tuple[Rule, bool], list[int]] = {}
     for group, (rule, _, maximize) in enumerate(rules):

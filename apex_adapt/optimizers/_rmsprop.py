@@ -58,7 +58,9 @@ class FusedRMSprop(_Rmsprop):
         storage: str | Storage = "fp32",
     ) -> None:
         defaults = dict(lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay)
-        super().__init__(params, dict(defaults, momentum=momentum, centered=centered), storage=storage)
+        super().__init__(
+            params, dict(defaults, momentum=momentum, centered=centered), storage=storage
+        )
 
 
 class FusedRMSpropTF(_Rmsprop):

@@ -160,7 +160,10 @@ def require_fit(stored: Stored, param: Tensor, form: Form, what: str) -> None:
         )
     if stored.scales is None:
         return
-    if stored.codes.dtype not in (torch.int8, torch.uint8) or stored.scales.shape != form.scales_shape:
+    if (
+        stored.codes.dtype not in (torch.int8, torch.uint8)
+        or stored.scales.shape != form.scales_shape
+    ):
         raise ValueError(
             f"the {what} has codes of {stored.codes.dtype} and scales of shape "
             f"{tuple(stored.scales.shape)}, but needs 8-bit codes and {form.scales_shape}. "

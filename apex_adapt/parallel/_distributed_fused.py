@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..combine._ranks import Group, require_group
-from ..optimizers import FusedAdam, FusedLAMB, Storage, FusedOptimizer
+from ..optimizers import FusedAdam, FusedLAMB, FusedOptimizer, Storage
 from ..optimizers._engine import steps_on_engine
 from ._sharded import ShardedOptimizer
 from ._shards import Sharding

@@ -71,7 +71,12 @@ class _Bucket:
     """
 
     def __init__(
-        self, rows: list[int], weights: Sequence[Tensor], units: Mapping[int, int], rank: int, ranks: int
+        self,
+        rows: list[int],
+        weights: Sequence[Tensor],
+        units: Mapping[int, int],
+        rank: int,
+        ranks: int,
     ) -> None:
         self.rows, self.weights = rows, [weights[row] for row in rows]
         self.dtype, self.device = self.weights[0].dtype, self.weights[0].device
@@ -128,7 +133,11 @@ class Shards:
     """
 
     def __init__(
-        self, weights: list[Tensor], live: Collection[int], sharding: Sharding, units: Mapping[int, int]
+        self,
+        weights: list[Tensor],
+        live: Collection[int],
+        sharding: Sharding,
+        units: Mapping[int, int],
     ) -> None:
         for index, weight in enumerate(weights):
             _require_sliceable(weight, index)

@@ -213,7 +213,9 @@ def test_scalers_load_by_name():
 def test_a_loaded_scale_leaves_a_static_one_alone(options, load_first):
     saved = {"loss_scaler0": {"loss_scale": 65536.0, "unskipped": 0}}
     actions = [lambda: amp.load_state_dict(saved), lambda: Twins(**options)]
-    with pytest.warns(UserWarning, match="scale of 65536, but this run keeps its static scale of 1"):
+    with pytest.warns(
+        UserWarning, match="scale of 65536, but this run keeps its static scale of 1"
+    ):
         results = [action() for action in (actions if load_first else actions[::-1])]
     assert amp.get_loss_scale(results[load_first].optimizer) == 1
 

@@ -193,7 +193,9 @@ def test_a_copy_keeps_its_buffers_precise(duplicate):
     model, x = Buffered(add_row), torch.randn(4, 8)
     at_o2(model, keep_fp32="last")
     twin = duplicate(model).bfloat16()
-    assert_identical((twin(x), twin.row, twin.last.weight), (model(x), model.row, model.last.weight))
+    assert_identical(
+        (twin(x), twin.row, twin.last.weight), (model(x), model.row, model.last.weight)
+    )
     assert twin.row.data_ptr() != model.row.data_ptr()
 
 

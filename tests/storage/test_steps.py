@@ -30,7 +30,9 @@ def test_each_rule_follows_fp32(name, storage):
 
 def test_16_more_bits_beside_bf16_are_an_fp32_master():
     exact = trained("FusedAdam", "fp32", torch.bfloat16, master_weights=True)
-    assert torch.equal(masters(*trained("FusedAdam", Storage(32, 32), torch.bfloat16)), masters(*exact))
+    assert torch.equal(
+        masters(*trained("FusedAdam", Storage(32, 32), torch.bfloat16)), masters(*exact)
+    )
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -75,7 +77,9 @@ def test_the_bytes_held(storage, dtype, expected):
 
 
 def test_explain_says_which_tensors_stay_wider():
-    (small, short), optimizer = trained("FusedAdam", "8bit", torch.bfloat16, shapes=[(9,), (999, 9)])
+    (small, short), optimizer = trained(
+        "FusedAdam", "8bit", torch.bfloat16, shapes=[(9,), (999, 9)]
+    )
     assert {optimizer.state[x]["exp_avg"].dtype for x in (small, short)} == {torch.bfloat16}
     assert "16-bit moments for tensors that have fewer than 4,096" in apex_adapt.explain()
     assert "16-bit moments for tensors that have rows of fewer than 32" in apex_adapt.explain()

@@ -12,7 +12,6 @@ from .. import _chip
 from .._layers import NpuLayers, require_elements
 
 
-
 @NpuLayers.implements("gated")
 def gated(gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
     """Joining two tensors for a fused kernel moves more memory than two plain ops do.
@@ -36,15 +35,15 @@ def gated_backward(
     _require_limits(gate)
     if up is not None and activation == "exact_gelu":
         dboth, _ = gated_backward(dy, torch.cat([gate, up], -1), None, activation)
-        dgate, dup = (half.clone(memory_format=torch.contiguous_format) for half in dboth.chunk(2, -1))
+        dgate, dup = (
+            half.clone(memory_format=torch.contiguous_format) for half in dboth.chunk(2, -1)
+        )
         return dgate, dup
     if up is not None:
         if activation == "silu":
             dgate = torch.ops.aten.silu_backward(dy * up, gate)
         else:
-            dgate = torch.ops.aten.gelu_backward(
-                dy * up, gate, approximate="tanh"
-            )
+            dgate = torch.ops.aten.gelu_backward(dy * up, gate, approximate="tanh")
         return dgate.contiguous(), _activated(gate, activation).mul_(dy).contiguous()
     dy, both = dy.contiguous(), gate.contiguous()
     if activation == "silu":
