@@ -8,13 +8,15 @@ The `torch._foreach_*` ops are documented, so they do not count as private.
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import Any, Callable, TypeVar, cast
 
 import torch
-from torch._functorch import config as functorch_config  # noqa: F401
+from torch._functorch import config as _functorch_config
 from torch._subclasses import FakeTensor as FakeTensor
 from torch.nn.modules import batchnorm
 from torch.utils import _device, _foreach_utils, _python_dispatch
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # The dispatcher.
 DispatchKey = torch._C.DispatchKey
@@ -33,8 +35,8 @@ DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 are_functorch_transforms_active = torch._C._are_functorch_transforms_active
 current_dispatch_mode = _python_dispatch._get_current_dispatch_mode
-disable_dynamo = torch._disable_dynamo
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
+functorch_config = _functorch_config
 is_functorch_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 is_jit_tracing = torch._C._is_tracing
 is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
@@ -64,6 +66,12 @@ foreach_supported_types: list[list[Any]] = [
 ]
 nn_bindings = torch._C._nn
 unflatten_dense_tensors = torch._utils._unflatten_dense_tensors
+
+
+def disable_dynamo(function: _Function) -> _Function:
+    """`torch.compiler.disable`, which imports the compiler only at the first call."""
+    return cast(_Function, torch._disable_dynamo(function))  # type: ignore[attr-defined]
+
 
 ATTRIBUTES = {
     "Tensor": ("_base", "_is_zerotensor", "_use_count", "_version"),

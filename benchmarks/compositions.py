@@ -84,7 +84,7 @@ def openfold_attention(biased: bool) -> Case:
     q, k, v = (random(1, 16, 4, 256, 32) for _ in range(3))
     mask, bias = (random(1, 16, 1, 1, 256) < 1).float(), [random(1, 1, 4, 256, 256)][:biased]
     return Case(
-        lambda: openfold.AttnTri(q, k, v, mask, *bias),
+        lambda: openfold.AttnTri(q, k, v, mask, bias[0] if biased else None),
         lambda: attend(q, k, v, (mask - 1) * 1e9, *bias),
         [q, k, v, *bias],
     )

@@ -79,9 +79,9 @@ def _timed(name: str, case: Case, stock: Callable[[], Tensor] | None = None) -> 
 def contrib_kernels() -> Iterator[Row]:
     """The transducer loss, the focal loss and the group norm with SiLU.
 
-    Forward plus backward with the default allocator, as medians of interleaved runs. The peer is the
-    same maths in eager torch, and for the transducer also torchaudio's `rnnt_loss`, if that imports.
-    The focal loss's peer gets its one-hot targets ready made.
+    Forward plus backward with the default allocator, as medians of interleaved runs. The peer is
+    the same maths in eager torch, and for the transducer also torchaudio's `rnnt_loss`, if that
+    imports. The focal loss's peer gets its one-hot targets ready made.
     """
     for dtype, kind in ((torch.float32, "fp32"), (torch.bfloat16, "bf16")):
         case, torchaudio = transducer(dtype)

@@ -53,7 +53,7 @@ def _rows(shape: Shape, results: Mapping[str, Result]) -> Iterator[Row]:
     """Each result beside the first."""
     first = next(iter(results.values()))
     for name, result in results.items():
-        figures = {
+        figures: dict[str, float | str] = {
             "Step (ms)": result.seconds * 1e3,
             "Tokens per second": shape.batch[0] * shape.batch[1] / result.seconds,
             "Speed (times stock's)": first.seconds / result.seconds,

@@ -38,10 +38,10 @@ def missing_names() -> dict[str, int]:
     """Each with the number of models that use it. It must be called under `apex-adapt run`."""
     from apex import amp, optimizers
 
-    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.LayerNorm(2)).npu()
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.LayerNorm(2)).to("npu")
     optimizer = optimizers.NpuFusedSGD(model.parameters(), lr=0.1)
     amp.initialize(model, optimizer, opt_level="O1", combine_grad=True, verbosity=0)
-    with amp.scale_loss(model(torch.ones(2).npu()).sum(), optimizer) as scaled:
+    with amp.scale_loss(model(torch.ones(2).to("npu")).sum(), optimizer) as scaled:
         scaled.backward()
     counts = _ZOO["models_by_name"]
     missing = {name: counts[name] for name in counts if not _resolves(name, optimizer)}
@@ -68,7 +68,7 @@ def _resolves(name: str, optimizer: torch.optim.Optimizer) -> bool:
         return False
     if not keyword:
         return True
-    function = found.__init__ if isinstance(found, type) else found
+    function = found.__init__ if isinstance(found, type) else found  # type: ignore[misc]
     return keyword in signature(function, follow_wrapped=False).parameters
 
 

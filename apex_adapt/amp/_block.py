@@ -22,7 +22,7 @@ class Block:
     def open(self, loss: Tensor) -> Tensor:
         """Returns the scaled loss. A refusal comes before anything has changed."""
         served: set[int] = set()  # the ids of the shared weights of the optimizers so far
-        members = []
+        members: list[tuple[Gradients, Collection[int]]] = []
         for gradients in self._members:
             gradients.prepare_block()
         for gradients in self._members:

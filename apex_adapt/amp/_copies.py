@@ -1,8 +1,8 @@
 """Warns when a deep copy of a 16-bit model is used as a running average, such as an EMA.
 
-The copy's parameters have no masters, so most of an average's small updates round away. Copies have other
-uses, so the warning waits for the sign of this one: writes to the copy between steps, again and
-again, that leave it different from the model.
+The copy's parameters have no masters, so most of an average's small updates round away. Copies
+have other uses, so the warning waits for the sign of this one: writes to the copy between steps,
+again and again, that leave it different from the model.
 """
 
 from __future__ import annotations
@@ -25,7 +25,8 @@ class Copy:
     def __init__(self, original: Tensor, copied: Tensor) -> None:
         self._original = weakref.ref(original)
         self._first = self._last = weakref.ref(copied)
-        self._version, self._checksums = copied._version, None
+        self._version = copied._version
+        self._checksums: tuple[int, int] | None = None
         self._made_at = self._checked_at = Counts.steps
         self._next_checksum = 0  # in steps since the copy was made
         self._writes = 0

@@ -53,7 +53,7 @@ def _naming_masters(function: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def _with_masters(model: nn.Module, masters: dict[Tensor, Any]) -> nn.Module:
+def _with_masters(model: nn.Module, masters: dict[Any, Any]) -> nn.Module:
     """A shallow copy of `model`, whose `named_parameters` has the masters for their weights."""
 
     def named_parameters() -> Iterator[tuple[str, Tensor]]:

@@ -70,7 +70,7 @@ def wrappers_of(weights: Iterable[Tensor]) -> list[DistributedDataParallel]:
     The heap is searched only if no wrapper is known, and yet something in torch holds a weight, as
     a wrapper's reducer does.
     """
-    listed = list(weights) if has_group() else []
+    listed: list[Any] = list(weights) if has_group() else []
     if not (_known.around(listed) or any(weight._use_count() > 1 for weight in listed)):
         return []
     gc.collect()  # A wrapper that the script has dropped lingers in a reference cycle.

@@ -105,7 +105,7 @@ class CastForward:
         return {name: value for name, value in vars(self).items() if name != "_links"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # A bound method is pickled by its name, so it must be on the model before that is looked up.
+        # A bound method is pickled by its name, so it must be on the model before the lookup.
         vars(self).update(state)
         self._install()
 

@@ -77,7 +77,7 @@ def _like_mapping(original: Any, changed: dict[Any, Any]) -> Any:
     if torch.compiler.is_compiling():  # which cannot trace `copy.copy` of a dict's subclass
         items = {**original, **changed}
         if dataclasses.is_dataclass(original):  # as a ModelOutput of transformers is
-            return type(original)(**items)
+            return type(original)(**items)  # type: ignore[misc]
         if not isinstance(original, defaultdict):
             return type(original)(items)
     if not isinstance(original, (dict, UserDict)):

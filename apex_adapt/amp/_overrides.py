@@ -1,4 +1,4 @@
-"""Methods that amp sets on each module of a model, to follow its saves, loads, conversions and copies.
+"""Methods that amp sets on each module, to follow its saves, loads, conversions and copies.
 
 torch has no hook for a conversion or a copy. It walks a model from the top for each of the four, so
 a module that was added after `initialize` gets the methods from its parent, just in time.
@@ -173,7 +173,7 @@ class _BeingCopied:
 
     def __init__(self, module: nn.Module, keeps_fp32: bool) -> None:
         tensors = [tensor for _, tensor in own_tensors(module)]
-        precise = [x for x in tensors if isinstance(x, PreciseTensor)]
+        precise: list[Tensor] = [x for x in tensors if isinstance(x, PreciseTensor)]
         self._weights = [x for x in tensors if x.requires_grad and (link_of(x) or keeper_of(x))]
         self._arguments = module, keeps_fp32, precise, [x for x in tensors if x in narrowed]
 

@@ -71,7 +71,7 @@ class Adapter(Optimizer):
     def step(self, *args: Any, **kwargs: Any) -> Any:
         return self._call("step", *args, **kwargs)
 
-    def zero_grad(self, *args: Any) -> None:  # type: ignore[override]
+    def zero_grad(self, *args: Any) -> None:
         self._call("zero_grad", *args)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

@@ -24,7 +24,11 @@ def _function(name: str, function: Callable[..., Tensor]) -> Any:
             return _forward_for_another(function, *args)
         return function(*args, **kwargs)
 
-    methods = {"apply": function, "forward": forward, "backward": _backward_for_another}
+    methods: dict[str, Any] = {
+        "apply": function,
+        "forward": forward,
+        "backward": _backward_for_another,
+    }
     members = {key: staticmethod(method) for key, method in methods.items()}
     return type(name, (), {**members, "__module__": __name__})
 

@@ -69,8 +69,8 @@ class LossScaler(View[_scaler.LossScaler]):
     def _has_overflow(self) -> bool:
         """Whether the latest block overflowed."""
         scaler = self._viewed
-        is_updated = not scaler.waiting and scaler.last_outcome is not None
-        return bool((is_updated and scaler.last_outcome[0]) or scaler.found_inf)
+        outcome = None if scaler.waiting else scaler.last_outcome
+        return bool((outcome is not None and outcome[0]) or scaler.found_inf)
 
     @_has_overflow.setter
     def _has_overflow(self, value: bool) -> None:

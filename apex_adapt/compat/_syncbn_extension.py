@@ -97,7 +97,7 @@ def batchnorm_forward_c_last(
 
 
 @torch.no_grad()
-def relu_bw_c_last(dy: Tensor, x: Tensor, z: Tensor | None, *rest: Tensor) -> Tensor:
+def relu_bw_c_last(dy: Tensor, x: Tensor, z: Tensor | None, *rest: Any) -> Tensor:
     """dy before the fused ReLU. `rest` is mean, invstd, weight and bias."""
     return dy.where(batchnorm_forward_c_last(x, z, *rest, fuse_relu=False) > 0, 0)  # type: ignore[misc]
 

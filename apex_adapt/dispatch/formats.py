@@ -122,7 +122,7 @@ class BFloat16:
 
 
 class _Scaled:
-    """A code is the exponent and three mantissa bits of a float, which its group's scale multiplies.
+    """A code is the exponent and three mantissa bits of a float, times its group's scale.
 
     Adding random bits below those three rounds it without bias.
     """
@@ -188,7 +188,7 @@ class Signed8(_Scaled):
 
 
 FORMATS: dict[torch.dtype, StateFormat] = {
-    each.dtype: each  # type: ignore[attr-defined, misc]
+    each.dtype: each
     for each in (Exact(torch.float64), Exact(torch.float32), BFloat16(), Signed8(), Unsigned8())
 }
 """Each format, by the dtype of its codes."""

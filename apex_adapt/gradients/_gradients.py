@@ -56,7 +56,7 @@ _CONSUMED = (Phase.CLEARED, Phase.STEPPED)
 class Pending:
     """What is still to be applied to `.grad`."""
 
-    factor: Tensor
+    factor: Tensor | None = None
     """The inverse of the loss scale if that is still in the gradients, times any clip's factor."""
 
     unscale: Tensor | None = None
@@ -67,6 +67,9 @@ class Pending:
 
     snapshot: Snapshot | None = None
     """The optimizer's own gradients as a clip found them, if they were unscaled."""
+
+
+NOTHING = Pending()
 
 
 class Update(NamedTuple):
@@ -100,7 +103,7 @@ class Gradients:
         _live[id(optimizer)] = self
         self.policy, self.reducer = policy or Policy(), reducer or Reducer()
         self.phase = Phase.CLEARED
-        self.pending: Pending | None = None
+        self.pending = NOTHING
         self.overflow = Overflow(self.policy.report)
         self.shared: set[int] = set()
         self._snapshot: Snapshot | None = None  # the model's gradients as we left them, if needed
@@ -125,7 +128,8 @@ class Gradients:
 
     def state_buffers(self, slot: str) -> FlatBuffers | None:
         """Where one slot of optimizer state should live, if not in tensors of its own."""
-        return self.buffers.combined and self.buffers.combined.state_buffers(slot)
+        combined = self.buffers.combined
+        return combined.state_buffers(slot) if combined else None
 
     def refresh(self) -> Rows:
         """Follows any edit of `param_groups`."""
@@ -169,13 +173,13 @@ class Gradients:
         if self.reducer.prepare(self.buffers):
             self._use(rows)
         self._require_known_scale()
-        pending = self.pending
-        scaled = pending is not None and pending.unscale is not None
+        scaled = self.pending.unscale is not None
+        is_clipped = self.pending is not NOTHING and not scaled
         if scaled and self.reducer.owns_grads:  # DDP moves them when it rebuilds its buckets.
             self._snapshot = Snapshot(rows.model_reader.read())
         if self.phase not in _CONSUMED or self.shared or (scaled and self._any_new_grad()):
             self._follow_edits()
-        if pending is not None and not scaled:
+        if is_clipped:
             self.apply_pending()
 
     def open_block(self, scaler: Scaler, served: Collection[int]) -> None:
@@ -186,7 +190,7 @@ class Gradients:
         if rows.mastered and consumed:
             plain_backward = self._plain_backward is not None
             zeroed = buffers.master_grads.start_afresh(self._snapshot or NO_GRADS, plain_backward)
-        if rows.mastered and (consumed or pending is None):
+        if rows.mastered and (consumed or pending is NOTHING):
             halves = rows.masters.weights
             drop_grads([x for x in halves if id(x) not in served] if served else halves)
 
@@ -198,7 +202,7 @@ class Gradients:
         for weight, grad in zeroed:
             if weight.grad is None:
                 weight.grad = grad
-        self.pending = self._plain_backward = self._repeated_skip = None
+        self.pending, self._plain_backward, self._repeated_skip = NOTHING, None, None
         self._snapshot = NO_GRADS if rows.mastered else None
         rows.reader.last = rows.model_reader.last = None
         if buffers.combined:
@@ -222,7 +226,7 @@ class Gradients:
             self.pending, self._snapshot = Pending(unscale, unscale, norms), Snapshot(grads)
         elif buffers.views.rows or not scaler.is_one:
             left = buffers.unscale(scaler.inv_scale, found_inf, served)
-            self._snapshot = left and Snapshot(left)
+            self._snapshot = None if left is None else Snapshot(left)
         elif found_inf is not None:
             self._stats(rows.reader.read(), torch.inf, None, found_inf)
         self.overflow.had_grads = any_grad(rows.weights)
@@ -253,7 +257,7 @@ class Gradients:
         if self.phase in _CONSUMED:
             rows.masters.show(as_plain_tensors=False)
         self._follow_edits()
-        if self.phase is Phase.READY and self.pending and self.pending.unscale is not None:
+        if self.phase is Phase.READY and self.pending.unscale is not None:
             self._apply_pending()
 
     @_torch.disable_dynamo
@@ -288,8 +292,8 @@ class Gradients:
         if parts is None:
             return torch.zeros((), dtype=torch.float32)
         pending = self.pending
-        norm, factor = _clip_factor(parts, order, max_norm, pending and pending.factor)
-        if pending is None:
+        norm, factor = _clip_factor(parts, order, max_norm, pending.factor)
+        if pending is NOTHING:
             self.pending = Pending(factor, snapshot=Snapshot(grads))
         else:
             self.pending = replace(pending, factor=factor)
@@ -334,21 +338,22 @@ class Gradients:
         grads, overflow, combined = self._catch_up(), self.overflow, self.buffers.combined
         for scaler, loss in list(overflow.awaited.items()):
             scaler.update(loss)
-        factor = self.pending and self.pending.factor
+        factor = self.pending.factor
         unchecked = self.phase is not Phase.READY or self._plain_backward is not None
         if unchecked and self.policy.checks:
             self._check(grads, factor)
-        scaled = self.pending is not None and self.pending.unscale is not None
+        scaled = self.pending.unscale is not None
         if combined and combined.before_step(grads, scaled, self.policy.fused):
             grads = self.buffers.rows.reader.read()
-            self.pending = self.pending and replace(self.pending, snapshot=Snapshot(grads))
+            if factor is not None:
+                self.pending = replace(self.pending, snapshot=Snapshot(grads))
             self._renew_snapshot()
         return Update(grads, factor, overflow.skip)
 
     def end_step(self) -> None:
         rows, skip = self.buffers.rows, self.overflow.skip
-        unscale = self.pending and self.pending.unscale
-        self.pending = None if unscale is None else Pending(unscale, unscale)
+        unscale = self.pending.unscale
+        self.pending = NOTHING if unscale is None else Pending(unscale, unscale)
         self.phase, self._plain_backward = Phase.STEPPED, None
         may_be_set = skip is not None and (not skip.is_cpu or bool(skip))
         self._repeated_skip = skip if may_be_set and self.policy.checks else None
@@ -396,7 +401,7 @@ class Gradients:
         buffers = self.buffers
         buffers.master_grads.drop(shared_too=True)
         self.overflow.clear()
-        self.pending = self._plain_backward = self._repeated_skip = None
+        self.pending, self._plain_backward, self._repeated_skip = NOTHING, None, None
         if not (buffers.rows.mastered and keeps_snapshot):
             self._snapshot = NO_GRADS if buffers.rows.mastered else None
         self.release()
@@ -422,15 +427,15 @@ class Gradients:
             warnings.warn(_messages.NOT_SCALED, stacklevel=2)
 
         pending = self.pending
-        if pending is not None and pending.unscale is not None:
+        if pending.unscale is not None:
             return rows.model_reader.last or rows.model_reader.read()
         grads = rows.reader.read()
-        changes = pending and pending.snapshot and pending.snapshot.changes(grads)
-        if pending and changes:
+        changes = [] if pending.snapshot is None else pending.snapshot.changes(grads)
+        if changes:
             if only_clear(changes):  # Any factor is right for a gradient that is cleared.
                 self.pending = replace(pending, snapshot=Snapshot(grads))
             elif replaces_clip:
-                self.pending = None
+                self.pending = NOTHING
             else:
                 raise RuntimeError(_messages.EDITED_AFTER_CLIP)
         return grads
@@ -438,13 +443,13 @@ class Gradients:
     def _follow_edits(self) -> None:
         """Acts on whatever the script has done to the model's gradients since we left them."""
         snapshot, pending, rows = self._snapshot, self.pending, self.buffers.rows
-        unscale = pending and pending.unscale
+        unscale = pending.unscale
         if snapshot is None or (unscale is None and snapshot.holds(rows.model_reader)):
             return
         grads = rows.model_reader.read()
         changes, consumed = snapshot.changes(grads), self.phase in _CONSUMED
         plain_backward = self._plain_backward is not None
-        if pending is not None and unscale is not None:
+        if unscale is not None:
             # After a step a new tensor comes from no block, and is the only kind that is unscaled.
             edits = [change for change in changes if change.in_place or not consumed]
             if edits and self.phase is not Phase.DELAYED and not only_clear(edits):
@@ -456,7 +461,7 @@ class Gradients:
         if changes or plain_backward:
             self._repeated_skip = None
         if changes and rows.mastered:
-            if self.pending is None or self.pending.unscale is None:
+            if self.pending.unscale is None:
                 self.buffers.master_grads.follow(changes, consumed, plain_backward)
             elif self.buffers.master_grads.any():
                 self.buffers.master_grads.follow(changes, False, plain_backward)
@@ -469,35 +474,35 @@ class Gradients:
         grads, left = rows.model_reader.read_for_writing(), set(rows.plain).difference(changed)
         column = Column.of(x if row in left else ABSENT for row, x in enumerate(grads.tensors))
         self._scale(unscale, x=column)
-        self.pending = None
+        self.pending = NOTHING
         self._renew_snapshot()
 
     def _apply_pending(self) -> None:
         pending = self.pending
-        if pending is None:
+        if pending.factor is None:
             return
         if pending.unscale is None:
             self.multiply(pending.factor)
         else:
             self.buffers.unscale(pending.factor, None, ())
-        self.pending = None
+        self.pending = NOTHING
         self._renew_snapshot()
 
     def _renew_snapshot(self) -> None:
         """Follows a write of our own, which must not be taken for the script's."""
         rows = self.buffers.rows
-        watches = rows.mastered or self.pending or self._repeated_skip is not None
+        watches = rows.mastered or self.pending is not NOTHING or self._repeated_skip is not None
         self._snapshot = Snapshot(rows.model_reader.read()) if watches else None
 
     def _partial_norms(
         self, order: float, join: JoinNorms, replaces_clip: bool
     ) -> tuple[Grads, Tensor | None]:
         grads, pending = self._catch_up(replaces_clip), self.pending
-        if pending is not None and pending.factor is not pending.unscale:  # A clip is pending.
-            grads, pending = self.apply_pending(), None
-        parts = pending.norms if pending and order == 2 else None
+        if pending.factor is not pending.unscale:  # A clip is pending.
+            grads, pending = self.apply_pending(), NOTHING
+        parts = pending.norms if order == 2 else None
         if parts is None:
-            parts = self._stats(grads, order, pending and pending.factor)
+            parts = self._stats(grads, order, pending.factor)
         return grads, join(parts, order) if join else parts
 
     def _check(self, grads: Grads, factor: Tensor | None) -> None:
@@ -514,7 +519,7 @@ class Gradients:
         rows, skip = self.buffers.rows, self.overflow.skip
         scale = scaler.scale
         factor = None if scaler.is_one else scale
-        if self.pending is not None:
+        if self.pending.factor is not None:
             factor = scale * self.pending.factor
         # An overflowed sum is wiped, or each later block would lower the scale for it again.
         if skip is not None and not skip.is_cpu:
@@ -553,7 +558,7 @@ class Gradients:
     def _fill_masters(self) -> None:
         """Follows a plain backward, so that a clip of the optimizer's own parameters finds it."""
         is_nested = _torch.current_autograd_node() is not None
-        if self.phase in _CONSUMED and self.pending is None and not is_nested:
+        if self.phase in _CONSUMED and self.pending is NOTHING and not is_nested:
             self._follow_edits()
             self.release()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from typing import Callable, Iterable, Protocol
+from typing import Callable, Iterable, Protocol, cast
 from weakref import ReferenceType, WeakValueDictionary, ref
 
 from torch import Tensor
@@ -73,7 +73,7 @@ class _Hook:
 
 _hook = _Hook()
 _hook.__call__ = _tell_owners
-_ignore: Callable[[Tensor], None] = deque(maxlen=0).append
+_ignore: Callable[[Tensor], None] = cast("deque[Tensor]", deque(maxlen=0)).append
 
 
 def expect_backward(expected: bool) -> bool:

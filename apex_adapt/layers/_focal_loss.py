@@ -147,7 +147,7 @@ def _check_focal_loss(trial: Trial, dtype: torch.dtype, options: tuple[float, fl
 
 @check([-100.0, -12.0, 12.0, 100.0], needs_inf=True)
 def _check_focal_loss_of_extreme_logits(trial: Trial, logit: float) -> None:
-    """Alone, so that a tiny loss is exact too. What the padding and an ignored row hold is unread."""
+    """Alone, so that a tiny loss is exact too. Padding and ignored rows are not read."""
     for label in (-1, 0):
         logits = torch.tensor([[logit, math.nan], [math.inf, 0]])
         labels = torch.tensor([label, _IGNORED])

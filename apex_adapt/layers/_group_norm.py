@@ -50,7 +50,9 @@ def fused_group_norm(
 
     last = x.movedim(1, -1)
     if x.numel() == 0:  # the parameters still get gradients, of zero
-        return x.clone() if weight is None else (last * weight + bias).movedim(-1, 1).to(x.dtype)
+        if weight is None or bias is None:
+            return x.clone()
+        return (last * weight + bias).movedim(-1, 1).to(x.dtype)
     channels_last = last.is_contiguous() and (x.shape[1] > 1 or not x.is_contiguous())
     batch, channels = x.shape[:2]
     flat = last.reshape(batch, -1, channels) if channels_last else x.reshape(batch, channels, -1)
@@ -209,14 +211,14 @@ def _compare(
     """The first of `tensors` is [batch, pixels, channels] for the layout "channels last"."""
     dim = -1 if layout == "channels last" else 1
 
-    def ours(x: Tensor, *parameters: Any) -> Tensor:
-        y = fused_group_norm(x.movedim(dim, 1), groups, *parameters, eps=0.01, act=act)
+    def ours(x: Tensor, weight: Any = None, bias: Any = None) -> Tensor:
+        y = fused_group_norm(x.movedim(dim, 1), groups, weight, bias, eps=0.01, act=act)
         trial.require(y.dtype is x.dtype, f"the result is {y.dtype}")
         trial.require(y.movedim(1, dim).is_contiguous(), "the result is not laid out as the input")
         return y.movedim(1, dim)
 
-    def oracle(x: Tensor, *parameters: Any) -> Tensor:
-        y = F.group_norm(x.movedim(dim, 1).contiguous(), groups, *parameters, eps=0.01)
+    def oracle(x: Tensor, weight: Any = None, bias: Any = None) -> Tensor:
+        y = F.group_norm(x.movedim(dim, 1).contiguous(), groups, weight, bias, eps=0.01)
         return (F.silu(y) if act else y).movedim(1, dim)
 
     # Where all tensors have one dtype, a vendor's kernel may keep its statistics in it.

@@ -225,7 +225,7 @@ def _in_chunks(
     dx = torch.empty_like(x) if wanted[0] else None
     dweight = torch.zeros_like(w, dtype=total) if wanted[1] else None
     dbias = torch.zeros_like(b, dtype=total) if wanted[2] else None
-    size = _rows_per_chunk(len(x), *w.shape, chunk_size)
+    size = _rows_per_chunk(len(x), len(w), w.shape[1], chunk_size)
     buffer = x.new_empty(min(size, len(x)), len(w))
     with torch.autocast(x.device.type, enabled=False):
         for start in range(0, len(x), size):

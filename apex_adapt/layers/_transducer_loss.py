@@ -1,11 +1,11 @@
 """The loss of a transducer (RNN-T), with the softmax fused in. It keeps two lattices for backward.
 
 A path runs through the cells (frame t, state u) of a sequence's lattice. It leaves a cell by a
-blank, to the next frame, or by label u, to the next state, and ends with a blank from the last cell.
+blank, to the next frame, or by label u, to the next state. It ends with the last cell's blank.
 
 - `beta[t, u]` is the log-probability of all ways from the cell to the end.
-- `alpha[t, u]` is that of all ways to the cell, minus the log-sum-exp of the cell's logits. Adding a
-  raw logit to it therefore gives the ways through that logit, and backward needs no third lattice.
+- `alpha[t, u]` is that of all ways to the cell, minus the log-sum-exp of the cell's logits. Adding
+  a raw logit to it gives the ways through that logit, and backward needs no third lattice.
 """
 
 from __future__ import annotations

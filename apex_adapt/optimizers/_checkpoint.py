@@ -151,7 +151,7 @@ def saved_seed(groups: Sequence[Mapping[str, Any]]) -> int | None:
             f"the state dict has narrow state in the format {format!r}, but this release reads "
             f"{known}. Upgrade apex-adapt, or save `fp32_state_dict()` with the one that wrote it."
         )
-    return Storage(seed=format.get("seed")).seed
+    return Storage(seed=format.get("seed", -1)).seed
 
 
 def check(

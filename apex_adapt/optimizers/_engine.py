@@ -7,7 +7,7 @@ import sys
 import warnings
 from dataclasses import replace
 from functools import wraps
-from typing import Any, Callable, ClassVar, Mapping, Sequence
+from typing import Any, Callable, ClassVar, Mapping, Sequence, cast
 
 import torch
 from torch import Tensor, nn
@@ -283,7 +283,7 @@ class FusedOptimizer(Optimizer):
         """Writes `value` to one of this optimizer's weights, and its low bits to the master."""
         if value.shape != weight.shape:
             raise ValueError(
-                f"the value has shape {tuple(value.shape)}, but the weight has {tuple(weight.shape)}"
+                f"the value has shape {tuple(value.shape)}, and the weight {tuple(weight.shape)}"
             )
         self._write_weight(weight, value)
 
@@ -434,9 +434,8 @@ def runs_on_engine(optimizer: Optimizer) -> bool:
 
 
 def steps_on_engine(kind: type) -> bool:
-    return issubclass(kind, FusedOptimizer) and _overrides.only_calls(
-        FusedOptimizer, kind, kind.step
-    )
+    is_fused: bool = issubclass(kind, FusedOptimizer)
+    return is_fused and _overrides.only_calls(FusedOptimizer, kind, cast(Any, kind).step)
 
 
 def _without_blanks(state: dict[Any, Any]) -> dict[Any, Any]:

@@ -100,7 +100,7 @@ def _heads(model: nn.Module) -> list[nn.Module]:
         if name.rpartition(".")[2] in _HEADS:
             heads.append(module)
         if hasattr(type(module), "get_output_embeddings"):
-            heads.append(module.get_output_embeddings())  # type: ignore[operator]
+            heads.append(module.get_output_embeddings())
     linears: list[nn.Module] = [x for x in model.modules() if isinstance(x, nn.Linear)]
     return [head for head in heads if head is not None] or linears[-1:]
 

@@ -23,8 +23,8 @@ class _Rmsprop(BuiltInOptimizer):
         super().check_group(group)
         if group["centered"] and self.storage is not None and self.storage.moment_bits < 32:
             raise ValueError(
-                f"{type(self).__name__} cannot have centered=True with {self.storage}: its variance "
-                "is a difference of two moments, which rounding could make negative. Use "
+                f"{type(self).__name__} cannot have centered=True with {self.storage}: its "
+                "variance is a difference of two moments, which rounding could make negative. Use "
                 "moment_bits=32."
             )
 

@@ -126,10 +126,10 @@ def _convert(source: Stored, target: Stored, width: int) -> None:
             if scales is not None:
                 own_scales = scales[span.groups].to(device, torch.float32)
                 values = FORMATS[codes.dtype].decode(values, own_scales, span.width)
-            new = FORMATS[line.dtype].encode(values.float(), span.width, NEAREST)
-            line[span.elements] = new[0]
-            if target.scales is not None:
-                _line(target.scales)[span.groups] = new[1]
+            new_codes, new_scales = FORMATS[line.dtype].encode(values.float(), span.width, NEAREST)
+            line[span.elements] = new_codes
+            if target.scales is not None and new_scales is not None:
+                _line(target.scales)[span.groups] = new_scales
 
 
 def fill(
@@ -151,7 +151,7 @@ def fill(
 
 
 def require_fit(stored: Stored, param: Tensor, form: Form, what: str) -> None:
-    """Kernels reach codes and scales by address, so each must have just the size that they expect."""
+    """Kernels reach codes and scales by address, so each must have exactly its size."""
     if stored.codes.shape != param.shape:
         raise ValueError(
             f"the {what} has shape {tuple(stored.codes.shape)}, but the parameter has "
@@ -245,7 +245,9 @@ def write_weight(weight: Tensor, remainder: Tensor, value: Tensor) -> None:
     with _writable_line(weight) as high, _writable_line(remainder) as low:
         for at in _slices(len(values)):
             piece = values[at].to(high.device, torch.float32).contiguous()
-            high[at], low[at] = formats.split_weight(piece, high.dtype, low.dtype, NEAREST)
+            high[at], rest = formats.split_weight(piece, high.dtype, low.dtype, NEAREST)
+            assert rest is not None
+            low[at] = rest
 
 
 def _mapped(

@@ -13,7 +13,7 @@ from ..dispatch._walk import same_objects
 from ..gradients._gradients import live_gradients
 from ..gradients._masters import link_of, links_of
 from ._engine import FusedOptimizer
-from ._plan import MASTER
+from ._state import MASTER
 
 
 class Trainers:

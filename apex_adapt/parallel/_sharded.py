@@ -196,7 +196,7 @@ class ShardedOptimizer(FusedOptimizer):
     def _whole_masters(self, weights: Sequence[Tensor]) -> Mapping[Tensor, Any]:
         self._pieces()
         shards, wanted = self._exchange.shards, set(map(id, weights))
-        entries = [
+        entries: list[dict[str, Any]] = [
             self.state.get(piece, {}) if id(weight) in wanted else {}
             for weight, piece in zip(shards.weights, shards.pieces)
         ]

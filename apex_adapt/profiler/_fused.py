@@ -53,7 +53,7 @@ def _call_layer(run: Callable[..., Any], op: LayerOp, kernel: Kernel, args: Sequ
     mark.cost = _of_tensors(args, [*written, *results], op.flops or 0)
     if op.matmul is not None:
         m, n, k = op.matmul(*args)
-        product = {"flops": 2 * m * n * k, "dtype": dtype_name(args[0].dtype)}
+        product: dict[str, Any] = {"flops": 2 * m * n * k, "dtype": dtype_name(args[0].dtype)}
         mark.cost = mark.cost._replace(kind="matmul", sizes=matmul_sizes(1, m, n, k), **product)
     return result
 

@@ -97,7 +97,7 @@ def _content(file: BinaryIO, path: PathLike) -> bytearray:
             return content
         content += chunk
     raise TraceError(
-        f"{path} is larger than {LARGEST_BYTES >> 20} MiB, the limit for a trace. Record fewer steps."
+        f"{path} is larger than {LARGEST_BYTES >> 20} MiB, a trace's limit. Record fewer steps."
     )
 
 

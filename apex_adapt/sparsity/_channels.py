@@ -26,7 +26,7 @@ from ..amp._nested import leaves
 # The dimension of the channels, from the end, so that it holds with and without a batch.
 _MIXING = {nn.Linear: -1, nn.Conv1d: -2, nn.Conv2d: -3, nn.Conv3d: -4}
 _ROW_NORMS = (nn.LayerNorm, nn.RMSNorm, layers.FusedLayerNorm, layers.FusedRMSNorm)
-_PER_CHANNEL = {
+_PER_CHANNEL: dict[object, int] = {
     **dict.fromkeys(_ROW_NORMS, -1),
     **dict.fromkeys((nn.MaxPool1d, nn.AvgPool1d, nn.AdaptiveAvgPool1d), -2),
     **dict.fromkeys((nn.BatchNorm2d, nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d), -3),

@@ -192,7 +192,7 @@ class Pruner:
 
 
 def _gradient_mask(target: _Target) -> Callable[[Tensor], Tensor]:
-    @unserializable_hook
+    @unserializable_hook  # type: ignore[untyped-decorator]
     def hook(grad: Tensor) -> Tensor:
         return grad * target.mask
 

@@ -68,4 +68,4 @@ def widen(tensors: Sequence[Tensor]) -> list[Tensor]:
 def store(targets: Sequence[Tensor], results: Sequence[Tensor]) -> None:
     moving = [pair for pair in zip(targets, results) if pair[0] is not pair[1]]
     if moving:
-        torch._foreach_copy_(*map(list, zip(*moving)))
+        torch._foreach_copy_([target for target, _ in moving], [result for _, result in moving])

@@ -1,4 +1,4 @@
-"""What the conformance suite leaves out for the transducer loss, the focal loss and the group norm."""
+"""What the conformance suite leaves out for the transducer loss, focal loss and group norm."""
 
 import copy
 import math

@@ -1,4 +1,4 @@
-"""FSDP and offloading free a tensor's storage and leave its shape. A kernel must not be given it."""
+"""FSDP and offloading free a tensor's storage and leave its shape. No kernel may be given it."""
 
 import pytest
 import torch

@@ -99,7 +99,7 @@ class FusedAdamSWA(Optimizer):
         new.load_state_dict(saved)
         return new
 
-    def step(  # type: ignore[override]
+    def step(
         self,
         closure: Callable[[], Any] | None = None,
         grad_clip_scale: float | Tensor | None = None,
@@ -113,7 +113,8 @@ class FusedAdamSWA(Optimizer):
         trained = [pair for pair in zip(masters, copies) if pair[1].grad is not None]
         with torch.no_grad():
             if trained:
-                self._update(*zip(*trained), factor=grad_clip_scale)
+                trained_masters, copies = zip(*trained)
+                self._update(trained_masters, copies, grad_clip_scale)
             self._average(masters)
         return loss
 

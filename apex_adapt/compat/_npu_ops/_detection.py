@@ -199,7 +199,7 @@ def npu_roi_alignbk(
     def pool(x: Tensor) -> Tensor:
         return npu_roi_align(x, rois, spatial_scale, pooled_height, pooled_width, sample_num, mode)
 
-    return vjp(pool, input.new_zeros(tuple(xdiff_shape)), input)[1]  # type: ignore[return-value]
+    return vjp(pool, input.new_zeros(tuple(xdiff_shape)), input)[1]
 
 
 def npu_deformable_conv2d(

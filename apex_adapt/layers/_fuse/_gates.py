@@ -55,7 +55,8 @@ class Gate(NamedTuple):
             return False
         for name, proved in self.modules.items():
             module = getattr(owner, name)
-            if type(module) is not proved or _has_hooks(module):
+            is_same_kind: bool = type(module) is proved
+            if not is_same_kind or _has_hooks(module):
                 note_unfused("gated", x, "an activation that has hooks or was replaced")
                 return False
         return True

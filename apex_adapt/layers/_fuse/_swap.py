@@ -63,7 +63,7 @@ class Swap(NamedTuple):
 
 def apply(swap: Swap) -> None:
     module, original = swap.module, type(swap.module)
-    module.__class__ = _subclass(swap.mixin, original)
+    module.__class__ = _subclass(swap.mixin, original)  # type: ignore[arg-type]
     # amp's wrapper follows the module into its new class. Most others hold on to the old forward.
     if getattr(module.forward, "__func__", None) is not type(module).forward:
         module.__class__ = original
@@ -77,7 +77,7 @@ def undo(module: Fused) -> None:
     module.__class__ = _without_mixin(type(module))
 
 
-def blank(mixin: type[Fused], original: type) -> Any:
+def blank(mixin: type, original: type) -> Any:
     return object.__new__(_subclass(mixin, original))
 
 
@@ -118,7 +118,8 @@ def _forward(mixin: type[Fused], original: Any) -> Callable[..., Any]:
         return original.forward(self, *args, **kwargs)
 
     # torch.compile allows each code object only a few variants, so classes must not share one.
-    forward.__code__ = forward.__code__.replace(co_name=f"forward_of_{original.__name__}")
+    function: Any = forward
+    function.__code__ = function.__code__.replace(co_name=f"forward_of_{original.__name__}")
     return forward
 
 

@@ -29,7 +29,9 @@ def group_norm(
         if _is_fused(len(gamma), groups, silu):
             y, mean, rstd = torch.ops.npu.npu_group_norm_swish(planes, groups, gamma, beta, eps)
         else:
-            y, mean, rstd = torch.native_group_norm(planes, gamma, beta, *planes.shape, groups, eps)
+            samples, channels, pixels = planes.shape
+            sizes = samples, channels, pixels, groups
+            y, mean, rstd = torch.native_group_norm(planes, gamma, beta, *sizes, eps)
             y = F.silu(y, inplace=True) if silu else y
     return _like(x, y, channels_last), mean.float(), rstd.float()
 
