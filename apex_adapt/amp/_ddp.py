@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import warnings
-from typing import Iterable
+from typing import Any, Iterable
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch

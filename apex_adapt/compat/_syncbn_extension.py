@@ -5,6 +5,8 @@ The channel is dimension 1, or the last in the `_c_last` forms. Statistics are f
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 

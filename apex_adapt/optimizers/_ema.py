@@ -17,6 +17,7 @@ from ..dispatch._runtime import runtime
 from ..dispatch._walk import attributes
 from ..dispatch.rules import RULES, SgdOptions
 from ..gradients._masters import Masters, links_of
+from ._state import write_weight
 from ._trainers import Trainers
 
 _VERSION = 1
@@ -88,15 +89,19 @@ class WeightEMA:
         masters.adopt_weights()
         averages = dict(zip(weights, self._averages.column.tensors))
         averages.update(zip(masters.tensors, [averages[weight] for weight in masters.weights]))
-        kept = [*averages, *self.model.buffers()]
+        trainers = Trainers(weights)
+        remainders = trainers.remainders()
+        kept = [*averages, *remainders.values(), *self.model.buffers()]
         with ExitStack() as undo:
             copies = [tensor.detach().clone() for tensor in kept]
             undo.callback(setattr, self, "_is_applied", False)
             undo.callback(self._write, dict(zip(kept, copies)), masters)
             self._is_applied = True
-            for optimizer in Trainers(weights).optimizers():
+            for optimizer in trainers.optimizers():
                 undo.enter_context(optimizer.register_step_pre_hook(_refuse_step))
             self._write(averages, masters)
+            for weight, remainder in remainders.items():
+                write_weight(weight, remainder, averages[weight])
             yield self.model
 
     def state_dict(self) -> dict[str, Any]:
@@ -143,9 +148,8 @@ class WeightEMA:
         is_tracked = [want or name in old for name, want in zip(self._names, wanted)]
         weights = dict(compress(zip(self._names, params), is_tracked))
         new = {name: weight for name, weight in weights.items() if name not in old}
-        Masters(links_of(new.values())).adopt_weights()
-        values = (x for _, batch in Trainers(list(new.values())).values() for x in batch.tensors)
-        averages = {**old, **dict(zip(new, map(_first_average, new.values(), values)))}
+        values = Trainers(list(new.values())).current_values()
+        averages = {**old, **dict(zip(new, values))}
         family = Family()
         tensors = family.aliases([averages[name].to(x.device) for name, x in weights.items()])
         self._averages = _Averages(
@@ -192,13 +196,6 @@ class WeightEMA:
     def _refuse_while_applied(self, call: str) -> None:
         if self._is_applied:
             raise RuntimeError(f"the model has the averaged weights. Call {call} after the block.")
-
-
-def _first_average(weight: Tensor, master: Tensor) -> Tensor:
-    """The master, but for the elements of the weight that were written since it was rounded."""
-    weight, master = weight.detach(), master.detach()
-    average = torch.empty_like(weight, dtype=torch.promote_types(weight.dtype, torch.float32))
-    return average.copy_(master.where(master.to(weight.dtype) == weight, weight))
 
 
 def _refuse_step(*_: object) -> NoReturn:

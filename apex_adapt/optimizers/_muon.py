@@ -15,6 +15,7 @@ from ..dispatch.rules._rule import State, Tensors
 from . import _ranges
 from ._builtin import BuiltInOptimizer
 from ._newton_schulz import fastest_dtype, gathered, newton_schulz, scattered, share_out
+from ._storage import Storage
 
 # What multiplies the learning rate, from a matrix's rows and columns.
 _LR_FACTORS: dict[str | None, Callable[[int, int], float]] = {
@@ -97,9 +98,10 @@ class FusedMuon(BuiltInOptimizer):
         process_group: ranks with equal weights and gradients, as under DDP, which then share out
             the matrices. Under amp or FSDP2 they are found without it.
         master_weights: keep an fp32 master of each 16-bit parameter.
+        storage: "fp32", "16bit", "8bit" or a `Storage`: the bits of the masters and the moments.
     """
 
-    rule = Rule("muon", ("momentum_buffer",), update=muon, whole_tensor=True)
+    rule = Rule("muon", ("momentum_buffer",), update=muon, whole_tensor=True, squares=())
     process_group: Any = None  # a copy of the optimizer works alone
     _attributes = ("ns_dtype",)
     _unsupported = ("amsgrad",)
@@ -119,6 +121,7 @@ class FusedMuon(BuiltInOptimizer):
         ns_dtype: torch.dtype | None = None,
         process_group: Any = None,
         master_weights: bool = False,
+        storage: str | Storage = "fp32",
     ) -> None:
         if ns_dtype not in _NS_DTYPES:
             raise ValueError(f"ns_dtype must be one of {_NS_DTYPES}; got {ns_dtype!r}")
@@ -135,7 +138,7 @@ class FusedMuon(BuiltInOptimizer):
             algorithm="muon",
             stacked=None,
         )
-        super().__init__(params, defaults, master_weights=master_weights)
+        super().__init__(params, defaults, master_weights=master_weights, storage=storage)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict) and param_group.get("algorithm") == "adamw":

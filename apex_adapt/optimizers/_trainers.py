@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Iterator, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 from weakref import ref
 
 from torch import Tensor
@@ -13,7 +13,10 @@ from ..dispatch._walk import same_objects
 from ..gradients._gradients import live_gradients
 from ..gradients._masters import link_of, links_of
 from ._engine import FusedOptimizer
-from ._state import MASTER
+from ._fp32 import read
+from ._state import MASTER, REMAINDERS, full_value
+
+_DECODED_AT_ONCE = 1 << 22  # elements
 
 
 class Trainers:
@@ -28,8 +31,13 @@ class Trainers:
             if any(not ids.isdisjoint(map(id, each["params"])) for each in optimizer.param_groups)
         }
         self._optimizers, self._overflows = list(map(ref, found)), list(found.values())
-        keepers = [x for x in found if isinstance(x, FusedOptimizer) and x.master_weights]
-        self._values = [_master(weight, keepers) for weight in weights]
+        fused = [x for x in found if isinstance(x, FusedOptimizer)]
+        keepers = [x for x in fused if x.master_weights or x.storage]
+        self._entries = [_entry(weight, keepers) for weight in weights]
+        self._values = list(map(_master, weights, self._entries))
+        self._split = {
+            row for row, entry in enumerate(self._entries) if entry.keys() & REMAINDERS.values()
+        }
 
     def holds(self, weights: list[Tensor]) -> bool:
         return self._situation == _situation() and same_objects(weights, self._weights)
@@ -43,7 +51,31 @@ class Trainers:
 
     def values(self) -> Iterator[tuple[slice, Column]]:
         """Yields consecutive rows of the weights, with the most precise values that they have."""
-        yield slice(None), Column.of(self._values)
+        if not self._split:
+            yield slice(None), Column.of(self._values)
+            return
+        batch: list[Tensor] = []
+        decoded = 0
+        for row, value in enumerate(self._values):
+            if row in self._split:
+                value = full_value(self._entries[row], value)
+                decoded += value.numel()
+            batch.append(value)
+            if decoded >= _DECODED_AT_ONCE or row + 1 == len(self._values):
+                yield slice(row + 1 - len(batch), row + 1), Column.of(batch)
+                batch, decoded = [], 0
+
+    def current_values(self) -> Iterator[Tensor]:
+        """A copy of each of those, which has also followed any write to the weight."""
+        return map(read, self._weights, self._entries)
+
+    def remainders(self) -> dict[Tensor, Tensor]:
+        """The low bits of each weight whose master is split between it and the optimizer."""
+        return {
+            self._weights[row]: self._entries[row][key]
+            for row in self._split
+            for key in self._entries[row].keys() & REMAINDERS.values()
+        }
 
 
 def _situation() -> list[object]:
@@ -55,10 +87,12 @@ def _situation() -> list[object]:
     return situation
 
 
-def _master(weight: Tensor, keepers: Sequence[FusedOptimizer]) -> Tensor:
-    if link := link_of(weight):
-        return link.master
-    for optimizer in reversed(keepers):
-        if MASTER in optimizer.state.get(weight, ()):
-            return optimizer.state[weight][MASTER]
-    return weight
+def _entry(weight: Tensor, keepers: Sequence[FusedOptimizer]) -> Mapping[str, Any]:
+    """The weight's state in the newest optimizer that keeps masters itself."""
+    entries = (optimizer.state.get(weight) for optimizer in reversed(keepers))
+    return next(filter(None, entries), {})
+
+
+def _master(weight: Tensor, entry: Mapping[str, Any]) -> Tensor:
+    link = link_of(weight)
+    return link.master if link else entry.get(MASTER, weight)

@@ -1,12 +1,14 @@
 """What the tests of narrow state share, on any device."""
 
 import io
+import math
 
 import torch
 from torch import nn
 
-from apex_adapt import optimizers
+from apex_adapt import amp, optimizers
 from apex_adapt.optimizers import Storage
+from tests.training import ADAM, Dot, backward, initialize
 
 HALVES = [torch.bfloat16, torch.float16]
 MIXES = [Storage(master, moment) for master in (32, 24, 16) for moment in (32, 16, 8)]
@@ -89,3 +91,38 @@ def assert_follows_fp32(name, storage, dtype, device="cpu"):
         allowed += {32: 0, 24: 0.01, 16: 0.8}[optimizer.storage.master_bits]
     assert error.norm() <= allowed * exact.norm()
     assert abs(error @ exact) <= (allowed / 10 + 1e-4) * (exact @ exact), "the steps are biased"
+
+
+def assert_same_weights(first, second):
+    torch.testing.assert_close(masters(*first), masters(*second), rtol=0, atol=0)
+
+
+def check_under_amp(storage, dtype, device="cpu", opt_level="O2", **options):
+    """Five steps of two blocks each, one of which overflows, beside torch's AdamW in fp32."""
+    model, plain = (Dot([(40, 300), (70,), ()]) for _ in range(2))
+    if opt_level == "O3":
+        plain.to(dtype).float()
+    before = nn.utils.parameters_to_vector(plain.parameters()).detach()
+    optimizer = optimizers.FusedAdamW(model.to(device).parameters(), **ADAM, storage=storage)
+    oracle = torch.optim.AdamW(plain.parameters(), **ADAM)
+    initialize(model, optimizer, opt_level=opt_level, half_dtype=dtype, **options)
+    for step in range(5):
+        overflows = step == 2 and opt_level != "O3"
+        optimizer.zero_grad()
+        oracle.zero_grad()
+        for block in (2 * step, 2 * step + 1):
+            pairs = zip(model.parameters(), model.coefficients(block))
+            loss = sum((weight.float() * grad.to(device)).sum() for weight, grad in pairs)
+            backward(loss * (math.inf if overflows else 1), optimizer)
+            plain(block).backward()
+        norm = optimizer.clip_optimizer_grad_norm_fused(3.0)
+        optimizer.step()
+        assert amp.last_step_skipped(optimizer) == overflows
+        if not overflows:
+            torch.testing.assert_close(
+                norm.cpu(), nn.utils.clip_grad_norm_(plain.parameters(), 3.0)
+            )
+            oracle.step()
+    exact = nn.utils.parameters_to_vector(plain.parameters()).detach()
+    allowed = {32: 1e-4, 16: 0.005, 8: 0.05}[optimizer.storage.moment_bits]
+    assert (masters(model, optimizer) - exact).norm() <= allowed * (exact - before).norm()
