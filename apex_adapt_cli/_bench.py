@@ -8,7 +8,7 @@ import sys
 import torch
 
 import apex_adapt
-from apex_adapt._bench.update import large, small
+from apex_adapt._bench.update import large, narrow, small
 from apex_adapt.dispatch import FallbackError, ProfileError
 
 
@@ -22,10 +22,11 @@ def run(args: argparse.Namespace) -> int:
     print(
         f"torch {torch.__version__}, {torch.get_num_threads()} threads\n\n"
         "The update is unscale + clip + AdamW + zero_grad. Stock is GradScaler,\n"
-        "clip_grad_norm_ and AdamW(fused=True). 2x means twice as fast.\n"
-        "Other load on the machine inflates the ratios.\n"
+        "clip_grad_norm_ and AdamW(fused=True). A column marked (x) is the speed as a\n"
+        "multiple of stock's. Other load on the machine inflates it."
     )
-    for benchmark in [small] if args.quick else [small, large]:
-        for line in benchmark():
-            print(line, flush=True)
+    for benchmark in [small] if args.quick else [small, large, narrow]:
+        print(f"\n{(benchmark.__doc__ or '').splitlines()[0]}")
+        for row in benchmark():
+            print(row, flush=True)
     return 0

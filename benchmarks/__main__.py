@@ -1,4 +1,4 @@
-"""Runs the benchmarks. In a result, "2x" means twice as fast as stock PyTorch."""
+"""Runs the benchmarks. `python -m benchmarks.report` turns recorded runs into the manual's page."""
 
 from __future__ import annotations
 
@@ -8,58 +8,70 @@ import torch
 
 import apex_adapt
 from apex_adapt import amp
-from apex_adapt._bench.update import large, small
+from apex_adapt._bench.update import large, narrow, small
 
 from . import (
     accelerator,
+    compositions,
+    contrib_kernels,
     dropin,
+    head_loss,
     iteration,
     layers,
     memory,
     modern_rules,
     optimizers,
     results,
+    storage,
     trainers,
     update,
     watching,
+    whole_step,
     zoo,
 )
 
-BENCHMARKS = {
-    benchmark.__name__: benchmark
-    for benchmark in (
-        *(large, small, update.step, update.scaling),
-        *(optimizers.rules_large, optimizers.rules_small, optimizers.rules_memory),
-        *(modern_rules.muon, modern_rules.muon_loss, modern_rules.weight_ema),
-        *(iteration.real_model, iteration.against_fp32, memory.peak_in_step, memory.long_run),
-        *(layers.layers, layers.layers_compiled, layers.layer_calls, layers.cross_entropy_memory),
-        *(watching.overhead, watching.large_report, dropin.dropin, zoo.zoo_names),
-    )
-}
-DEFAULT = list(BENCHMARKS)
-BENCHMARKS.update(gpt2=accelerator.gpt2, billion=accelerator.billion, trainers=trainers.trainers)
+_DEFAULT: tuple[results.Benchmark, ...] = (
+    *(whole_step.whole_step, whole_step.whole_step_bf16, whole_step.whole_step_small_vocabulary),
+    *(iteration.real_model, iteration.against_fp32, memory.long_run),
+    *(large, small, update.step, update.python_calls, update.scaling),
+    *(narrow, storage.storage_peer, storage.storage_memory),
+    *(optimizers.rules_large, optimizers.rules_small, optimizers.rules_memory),
+    *(modern_rules.muon, modern_rules.weight_ema),
+    *(head_loss.head_loss, layers.layers_compiled, layers.layer_calls, layers.cross_entropy_memory),
+    *(contrib_kernels.contrib_kernels, compositions.compositions),
+    *(watching.overhead, watching.large_report, dropin.dropin, zoo.zoo_names),
+)
+# These train for minutes, or need an accelerator or the trainers' environment.
+_BY_NAME: tuple[results.Benchmark, ...] = (
+    *(storage.storage_loss, storage.storage_fine_tune, modern_rules.muon_loss, trainers.trainers),
+    *(accelerator.gpt2, accelerator.billion, whole_step.whole_step_billion, layers.layers),
+)
+BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (*_DEFAULT, *_BY_NAME)}
 
 
 def main() -> None:
+    def listed(benchmarks: tuple[results.Benchmark, ...]) -> str:
+        return ", ".join(benchmark.__name__ for benchmark in benchmarks)
+
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "names", nargs="*", help=f"of {', '.join(BENCHMARKS)}; the last three only by name"
+        "names", nargs="*", help=f"by default {listed(_DEFAULT)}; also {listed(_BY_NAME)}"
     )
     parser.add_argument("--record", action="store_true", help="keep the run in benchmarks/recorded")
     arguments = parser.parse_args()
-    names = arguments.names or DEFAULT
-    if unknown := set(names) - set(BENCHMARKS):
+    if unknown := set(arguments.names) - set(BENCHMARKS):
         parser.error(f"no benchmark named {unknown.pop()!r}; see --help")
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
     print(*apex_adapt.explain().splitlines()[:2], sep="\n")
-    for name in names:
+    for benchmark in [BENCHMARKS[name] for name in arguments.names] or _DEFAULT:
         torch.manual_seed(0)
+        print(f"\n{results.title(benchmark)}")
         rows = []
-        for row in BENCHMARKS[name]():
+        for row in benchmark():
             print(row, flush=True)
             rows.append(row)
         if arguments.record:
-            results.record(BENCHMARKS[name], rows)
+            results.record(benchmark, rows)
         amp.reset()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Iterator
 
 import torch
@@ -16,32 +17,40 @@ from .results import Row
 
 
 def gpt2() -> Iterator[Row]:
-    """Unscale, clip, AdamW and zero_grad on GPT-2's parameter shapes."""
-    return against_stock("GPT-2's shapes", gpt2_shapes(layers=12), rounds=50)
+    """The update on GPT-2's shapes.
+
+    Unscale, clip, AdamW and `zero_grad` for 124M parameters, as for distilgpt2's shapes. Each
+    timing starts with the device idle, so it includes the host's time on both sides.
+    """
+    return against_stock(gpt2_shapes(layers=12), rounds=50)
 
 
-def billion(tensors: int = 100, length: int = 10**7) -> Iterator[Row]:
+def billion(tensors: int = 100, shape: tuple[int, int] = (2441, 4096)) -> Iterator[Row]:
     """`FusedAdam.step()` on a billion parameters, against the bandwidth of a copy.
 
-    AdamW moves 28 bytes per parameter and a copy 8. The whole takes 18 GB.
+    A step moves 28 bytes per parameter with fp32 weights and state. With bf16 weights it moves 18
+    with `storage="16bit"`, and 12.06 with `"8bit"`. A copy moves 8. The whole takes 18 GB.
     """
-    params = list(parameters([(length,)] * tensors).parameters())
-    for param in params:
-        param.grad = torch.randn_like(param)
-    count = tensors * length
+    count = tensors * math.prod(shape)
     source, target = torch.ones(2, count // 4, device=apex_adapt.device())
 
     def copy() -> None:
         for _ in range(4):
             target.copy_(source)
 
-    step = optimizers.FusedAdam(params, **HYPERPARAMETERS).step
-    times = interleave({"ours": timed(step), "copy": timed(copy)}, rounds=21)
-    rate, limit = 28 * count / times["ours"] / 1e9, 8 * count / times["copy"] / 1e9
-    figures = {
-        "Step (ms)": times["ours"] * 1e3,
-        "Step (GB/s)": rate,
-        "Copy (GB/s)": limit,
-        "Share of a copy's (%)": 100 * rate / limit,
-    }
-    yield Row(f"{count:,} parameters", figures)
+    for storage, moved in {"fp32": 28, "16bit": 18, "8bit": 12.0625}.items():
+        model = parameters([shape] * tensors).to(
+            torch.float32 if storage == "fp32" else torch.bfloat16
+        )
+        for param in model.parameters():
+            param.grad = torch.randn_like(param)
+        step = optimizers.FusedAdam(model.parameters(), storage=storage, **HYPERPARAMETERS).step
+        times = interleave({"ours": timed(step), "copy": timed(copy)}, rounds=21)
+        rate, limit = moved * count / times["ours"] / 1e9, 8 * count / times["copy"] / 1e9
+        figures = {
+            "Step (ms)": times["ours"] * 1e3,
+            "Step (GB/s)": rate,
+            "Share of a copy's (%)": 100 * rate / limit,
+        }
+        yield Row(f'storage="{storage}"', figures)
+        del model, step

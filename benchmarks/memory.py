@@ -6,14 +6,11 @@ import re
 from pathlib import Path
 from typing import Callable, Iterator
 
-import torch
-
-from apex_adapt import optimizers
 from apex_adapt._bench.contenders import Ours
-from apex_adapt._bench.update import DISTILGPT2, parameters
 from examples.tiny_lm import TinyLM
 
 from .iteration import iteration_trial, random_batch
+from .results import Row
 
 
 def megabytes(field: str) -> float:
@@ -30,18 +27,11 @@ def added_peak(work: Callable[[], object]) -> float:
     return megabytes("VmHWM") - before
 
 
-def peak_in_step() -> Iterator[str]:
-    params = list(parameters(DISTILGPT2).parameters())
-    for param in params:
-        param.grad = torch.randn_like(param)
-    optimizer = optimizers.FusedAdam(params)
-    optimizer.step()
-    peak = added_peak(lambda: (optimizer.clip_optimizer_grad_norm_fused(1.0), optimizer.step()))
-    size = sum(param.nbytes for param in params) / 2**20
-    yield f"Peak memory in clip and step: {peak:+.1f} MiB, model {size:.0f}"
+def long_run() -> Iterator[Row]:
+    """Growth in memory over a long run.
 
-
-def long_run() -> Iterator[str]:
+    The change in the resident size over 1,000 iterations of a small transformer.
+    """
     for level in ("O1", "O2"):
         ours = Ours(TinyLM(width=64, layers=2), level, combine_grad=True)
         iteration, readings = iteration_trial(ours, random_batch(1)), []
@@ -49,4 +39,4 @@ def long_run() -> Iterator[str]:
             for _ in range(steps):
                 iteration()
             readings.append(megabytes("VmRSS"))
-        yield f"{level} memory over 1,000 steps: {readings[1] - readings[0]:+.1f} MiB"
+        yield Row(level, {"Growth (MiB)": f"{readings[1] - readings[0]:.1f}"})

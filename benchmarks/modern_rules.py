@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 import apex_adapt
-from apex_adapt import amp
 from apex_adapt._bench.timing import interleave, timed
 from apex_adapt._bench.update import DISTILGPT2, SMALL_TENSORS, parameters
 from apex_adapt.optimizers import FusedAdamW, FusedMuon, FusedOptimizer, WeightEMA, muon_groups
 from examples import text, tiny_lm
 
+from .curves import train_in_bf16
 from .optimizers import with_gradients
 from .results import Row
 
@@ -95,22 +95,8 @@ def _losses(name: str, lr: float, steps: int) -> list[float]:
     if name == "Muon":
         groups = muon_groups(model)
         optimizer = FusedMuon(groups, lr, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
-    amp.initialize(model, optimizer, opt_level="O2", half_dtype=torch.bfloat16, verbosity=0)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
     windows = text.Windows(tiny_lm.as_bytes(text.read_text(None)), 16, model.context)
-    losses = []
-    for _ in range(steps):
-        tokens, targets = windows.sample(apex_adapt.device())
-        loss = tiny_lm.next_token_loss(model(tokens), targets)
-        optimizer.zero_grad()
-        with amp.scale_loss(loss, optimizer) as scaled:
-            scaled.backward()
-        optimizer.clip_optimizer_grad_norm_fused(1.0)
-        optimizer.step()
-        schedule.step()
-        losses.append(loss.item())
-    amp.reset()
-    return losses
+    return train_in_bf16(model, optimizer, windows, steps)
 
 
 def _against_torch(times: dict[str, float]) -> dict[str, float]:

@@ -1,12 +1,13 @@
 """Whole iterations on several ranks, of models that are 17 million parameters and little else.
 
-torchrun --nproc-per-node 2 -m benchmarks.parallel [averaging] [sharding] [--model mlp]
+torchrun --nproc-per-node 2 -m benchmarks.parallel [averaging] [sharding] [--record]
 """
 
 from __future__ import annotations
 
 import argparse
-from typing import Callable, Iterator, Mapping
+from itertools import product
+from typing import Any, Callable, Iterator, Mapping
 
 import torch
 import torch.distributed as dist
@@ -18,8 +19,10 @@ from apex_adapt import amp, parallel
 from apex_adapt._bench.contenders import HYPERPARAMETERS, Ours, Stock
 from apex_adapt._bench.timing import interleave, timed
 
+from .results import Row, record
+
 LAYERS, WIDTH, BATCH = 16, 1024, 4
-_BOTH = {"combine_ddp": True, "defer_unscale": True}
+_BOTH: dict[str, Any] = {"combine_ddp": True, "defer_unscale": True}
 
 
 class Tables(nn.Module):
@@ -35,10 +38,14 @@ class Tables(nn.Module):
         return self.head(sum(table(ids) for table in self.tables) / LAYERS)
 
 
+def tables() -> nn.Module:
+    return Tables().to(apex_adapt.device())
+
+
 def mlp() -> nn.Module:
     """On a CPU without 16-bit matmuls, converting its weights is much of an iteration."""
     layers = (nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH)) for _ in range(LAYERS))
-    return nn.Sequential(*layers)
+    return nn.Sequential(*layers).to(apex_adapt.device())
 
 
 def loss_of(model: nn.Module) -> Tensor:
@@ -50,7 +57,7 @@ def wrapped(model: nn.Module) -> nn.Module:
     return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
 
 
-def compare(title: str, iterations: Mapping[str, Callable[[], None]], rounds: int) -> str:
+def compare(case: str, iterations: Mapping[str, Callable[[], None]]) -> Row:
     """The first is the peer. The ranks start each iteration together."""
 
     def trial(iteration: Callable[[], None]) -> Callable[[], float]:
@@ -60,14 +67,19 @@ def compare(title: str, iterations: Mapping[str, Callable[[], None]], rounds: in
 
         return run
 
-    times = interleave({name: trial(x) for name, x in iterations.items()}, rounds)
-    peer = next(iter(times.values()))
-    parts = (f"{name} {time * 1e3:.1f} ms ({peer / time:.2f}x)" for name, time in times.items())
-    return f"{title}: {', '.join(parts)}"
+    times = interleave({name: trial(x) for name, x in iterations.items()}, rounds=41)
+    peer, *others = times
+    ratios = {f"{name} (x)": times[peer] / times[name] for name in others}
+    return Row(case, {f"{peer} (ms)": times[peer] * 1e3, **ratios})
 
 
-def averaging(network: Callable[[], nn.Module], rounds: int) -> Iterator[str]:
-    """The peer is always autocast on fp32 weights, which is how torch's DDP is used."""
+def averaging() -> Iterator[Row]:
+    """Whole iterations on several ranks.
+
+    `torchrun --nproc-per-node 2 -m benchmarks.parallel`, with one thread per rank; on a CPU, over
+    gloo on loopback. Each model has 17M parameters and computes little else. Stock is torch's DDP
+    with bucket views, autocast, `GradScaler` and fused AdamW. The others run under amp.
+    """
 
     def iteration(contender: Ours | Stock, wrap: bool) -> Callable[[], None]:
         model = wrapped(contender.model) if wrap else contender.model
@@ -79,19 +91,25 @@ def averaging(network: Callable[[], nn.Module], rounds: int) -> Iterator[str]:
 
         return run
 
-    for level in ("O1", "O2"):
+    for (name, network), level in product({"Tables": tables, "MLP": mlp}.items(), ("O1", "O2")):
         iterations = {
-            "stock": iteration(Stock(network(), "O1"), wrap=True),
+            "Stock": iteration(Stock(network(), "O1"), wrap=True),
             "torch's DDP": iteration(Ours(network(), level), wrap=True),
             "combine_ddp": iteration(Ours(network(), level, combine_ddp=True), wrap=False),
-            "and defer_unscale": iteration(Ours(network(), level, **_BOTH), wrap=False),
+            "And defer_unscale": iteration(Ours(network(), level, **_BOTH), wrap=False),
         }
-        yield compare(f"{level} iteration", iterations, rounds)
+        yield compare(f"{name}, {level}", iterations)
         del iterations
         amp.reset()
 
 
-def sharding(network: Callable[[], nn.Module], rounds: int) -> Iterator[str]:
+def sharding() -> Iterator[Row]:
+    """Whole iterations with sharded state.
+
+    `DistributedFusedAdam` on the tables in fp32, beside DDP with `ZeroRedundancyOptimizer` over
+    fused AdamW.
+    """
+
     def iteration(model: nn.Module, optimizer: torch.optim.Optimizer) -> Callable[[], None]:
         def run() -> None:
             loss_of(model).backward()
@@ -100,34 +118,33 @@ def sharding(network: Callable[[], nn.Module], rounds: int) -> Iterator[str]:
 
         return run
 
-    theirs, ours = wrapped(network()), network()
+    theirs, ours = wrapped(tables()), tables()
     zero = ZeroRedundancyOptimizer(
         theirs.parameters(), torch.optim.AdamW, None, True, fused=True, **HYPERPARAMETERS
     )
     sharded = parallel.DistributedFusedAdam(ours.parameters(), **HYPERPARAMETERS)
-    iterations = {"ZeRO": iteration(theirs, zero), "sharded": iteration(ours, sharded)}
-    yield compare("fp32 iteration", iterations, rounds)
-
+    iterations = {"ZeRO": iteration(theirs, zero), "Sharded": iteration(ours, sharded)}
+    case, figures = compare(f"{dist.get_world_size()} ranks", iterations)
     own = sum(x.nbytes for entry in sharded.state.values() for x in entry.values())
     whole = 2 * sum(param.nbytes for param in ours.parameters())
-    yield f"State on rank 0 of {dist.get_world_size()}: {own / whole:.4f} of the unsharded"
+    yield Row(case, {**figures, "State on rank 0 (%)": 100 * own / whole})
 
 
 def main() -> None:
     benchmarks = {"averaging": averaging, "sharding": sharding}
-    models: dict[str, Callable[[], nn.Module]] = {"tables": Tables, "mlp": mlp}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", help=f"of {', '.join(benchmarks)}")
-    parser.add_argument("--model", choices=models, default="tables")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--record", action="store_true", help="keep the run in benchmarks/recorded")
     args = parser.parse_args()
     if unknown := set(args.names) - set(benchmarks):
         parser.error(f"no benchmark named {unknown.pop()!r}; see --help")
-    device = parallel.init_process_group()
+    parallel.init_process_group()
     for name in args.names or benchmarks:
-        for line in benchmarks[name](lambda: models[args.model]().to(device), args.rounds):
-            if dist.get_rank() == 0:
-                print(line, flush=True)
+        rows = list(benchmarks[name]())
+        if dist.get_rank() == 0:
+            print(*rows, sep="\n", flush=True)
+            if args.record:
+                record(benchmarks[name], rows)
     dist.destroy_process_group()
 
 

@@ -1,4 +1,4 @@
-"""What a benchmark yields, and the JSON files in which a run is recorded.
+"""The JSON files in which a run is recorded.
 
 A benchmark is a generator of `Row`s. Its docstring is its method: the first line is the title of
 its table on the performance page, and the rest says what is measured and how.
@@ -11,36 +11,21 @@ import json
 import platform
 import re
 from pathlib import Path
-from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Iterable, Sequence
 
 import torch
 
 import apex_adapt
+from apex_adapt._bench.rows import Row as Row
 
 FOLDER = Path(__file__).parent / "recorded"
-
-
-class Row(NamedTuple):
-    """One case, with a figure per column. A column's name has its unit, as in "Ours (ms)"."""
-
-    case: str
-    figures: Mapping[str, float | str]
-
-    def __str__(self) -> str:
-        cells = (f"{column} {formatted(value)}" for column, value in self.figures.items())
-        return f"{self.case}: {', '.join(cells)}"
 
 
 Benchmark = Callable[[], Iterable[Row]]
 
 
-def formatted(figure: float | str) -> str:
-    """A whole number as it is, and any other to three significant digits."""
-    if isinstance(figure, str):
-        return figure
-    if isinstance(figure, int) or abs(figure) >= 100:
-        return f"{figure:,.0f}"
-    return f"{figure:#.3g}".rstrip(".")
+def title(benchmark: Benchmark) -> str:
+    return (inspect.getdoc(benchmark) or "").partition("\n")[0].rstrip(".")
 
 
 def machine() -> dict[str, Any]:
@@ -55,10 +40,9 @@ def machine() -> dict[str, Any]:
 
 def record(benchmark: Benchmark, rows: Sequence[Row]) -> Path:
     """Replaces this kind of device's recorded run of `benchmark`."""
-    title, _, method = (inspect.getdoc(benchmark) or "").partition("\n")
     run = {
-        "title": title.rstrip("."),
-        "method": method.strip(),
+        "title": title(benchmark),
+        "method": (inspect.getdoc(benchmark) or "").partition("\n")[2].strip(),
         "machine": machine(),
         "rows": [{"case": row.case, "figures": dict(row.figures)} for row in rows],
     }

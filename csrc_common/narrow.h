@@ -79,7 +79,7 @@ struct Formats {
   template <class F>
   APEX_INLINE void bound(F (&x)[kSlots], float floor) const {
     if constexpr (kSlots > 1) {
-      if (slots[1].dtype != Dtype::float32) x[1] = larger(floor * x[0] * x[0], x[1]);
+      if (floor > 0 && slots[1].dtype != Dtype::float32) x[1] = larger(floor * x[0] * x[0], x[1]);
     }
   }
 };

@@ -27,12 +27,12 @@ def read_text(path: Path | None) -> str:
 class Windows:
     """Seeded batches of token windows, each with the tokens that follow."""
 
-    def __init__(self, tokens: Tensor, batch_size: int, length: int) -> None:
+    def __init__(self, tokens: Tensor, batch_size: int, length: int, seed: int = 0) -> None:
         if len(tokens) <= length:
             raise SystemExit(f"the text has {len(tokens)} tokens; training needs over {length}")
         self._windows = tokens.unfold(0, length + 1, 1)
         self._batch_size = batch_size
-        self._generator = torch.Generator().manual_seed(0)
+        self._generator = torch.Generator().manual_seed(seed)
 
     def sample(self, device: torch.device) -> tuple[Tensor, Tensor]:
         rows = torch.randint(len(self._windows), (self._batch_size,), generator=self._generator)

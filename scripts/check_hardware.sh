@@ -51,7 +51,8 @@ export APEX_ADAPT_HARDWARE=$BACKEND # a test that needs this device fails rather
 STRICT=$VENV/strict.yaml            # the profile, with every fallback an error
 DEVICE_STEPS=()
 TEST_OPTIONS=()
-BENCHMARKS=(large small step scaling against_fp32 layers cross_entropy_memory)
+BENCHMARKS=(large small narrow step scaling against_fp32 layers cross_entropy_memory head_loss
+  contrib_kernels muon weight_ema)
 
 python() { "$VENV/bin/python" "$@"; }
 

@@ -18,9 +18,13 @@ Backward = Callable[[Tensor], None]
 
 
 class Ours:
-    def __init__(self, model: nn.Module, opt_level: str, **options: Any) -> None:
+    def __init__(
+        self, model: nn.Module, opt_level: str, storage: str = "fp32", **options: Any
+    ) -> None:
         self.model = model
-        self.optimizer = optimizers.FusedAdam(model.parameters(), **HYPERPARAMETERS)
+        self.optimizer = optimizers.FusedAdam(
+            model.parameters(), storage=storage, **HYPERPARAMETERS
+        )
         amp.initialize(
             model,
             self.optimizer,
@@ -44,7 +48,8 @@ class Ours:
 class Stock:
     """`GradScaler`, `clip_grad_norm_` and `AdamW(fused=True)`; at O2, on fp32 master copies."""
 
-    def __init__(self, model: nn.Module, opt_level: str) -> None:
+    def __init__(self, model: nn.Module, opt_level: str, half: torch.dtype = torch.float16) -> None:
+        self._half = half
         self.model, self._opt_level = model, opt_level
         self._weights: list[Tensor] = list(model.parameters())
         self._params = self._weights
@@ -53,13 +58,13 @@ class Stock:
             self._master_grads = [torch.zeros_like(param) for param in self._params]
             for param, grad in zip(self._params, self._master_grads):
                 param.grad = grad
-            model.half()
+            model.to(half)
         self._device = self._weights[0].device.type
         self.optimizer = torch.optim.AdamW(self._params, fused=True, **HYPERPARAMETERS)
         self._scaler = torch.amp.GradScaler(self._device, LOSS_SCALE, enabled=opt_level != "O0")
 
     def forward_context(self) -> ContextManager[Any]:
-        return torch.autocast(self._device, torch.float16, self._opt_level == "O1", True)
+        return torch.autocast(self._device, self._half, self._opt_level == "O1", True)
 
     def update(self, loss: Tensor, backward: Backward = Tensor.backward) -> None:
         with amp.disable_casts():

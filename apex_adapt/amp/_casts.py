@@ -125,12 +125,18 @@ def switched(on: bool) -> Iterator[None]:
         yield
         return
     was_on = torch.is_autocast_enabled(casts.device_type)
-    torch.set_autocast_enabled(casts.device_type, on)
-    try:
-        yield
-    finally:
+
+    def restore() -> None:
         if _casts is casts:  # not after a reset inside the block
             torch.set_autocast_enabled(casts.device_type, was_on)
+
+    try:  # In a `finally`, Ctrl-C could cut the only call of `restore` short.
+        torch.set_autocast_enabled(casts.device_type, on)
+        yield
+        restore()
+    except BaseException:
+        restore()
+        raise
 
 
 def disable_casts() -> ContextManager[Any]:

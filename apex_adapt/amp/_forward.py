@@ -231,6 +231,11 @@ def _new_forward(original: Callable[..., Any]) -> Callable[..., Any]:
     return forward
 
 
+def inner_forward(model: nn.Module) -> Any:
+    """The bound method that `model.forward` runs, inside amp's casts if it has those."""
+    return vars(model)["_amp_forward"]._original() if _is_ours(model.forward) else model.forward
+
+
 def _is_ours(forward: Any) -> bool:
     return getattr(forward, "__code__", None) is _FORWARD_CODE
 

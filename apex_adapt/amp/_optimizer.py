@@ -89,20 +89,21 @@ def _keeps_masters(optimizer: Optimizer) -> bool:
     return getattr(optimizer, "_keeps_masters", False) and not is_sharded(optimizer)
 
 
-def _admit(options: Options, optimizer: Any, groups: Sequence[dict[str, Any]]) -> None:
+def _admit(options: Options, optimizer: Any, groups: Sequence[dict[str, Any]]) -> list[Tensor]:
     """Gives the weights of these groups masters, and the same values on every rank."""
+    params = [param for group in groups for param in group["params"]]
     if options.combine_ddp:
-        start_equal([param for group in groups for param in group["params"]])
+        start_equal(params)
     if not options.master_weights:
-        return
-    if _keeps_masters(optimizer):
-        masters = Masters(links_of(param for group in groups for param in group["params"]))
-        if masters.links:
-            masters.adopt_weights()
-            optimizer._adopt_masters(masters.weights, [x.detach() for x in masters.tensors])
-            _model.drop_masters(masters.weights, keeper=optimizer)
-    else:
-        swap_in_masters(optimizer, groups)
+        return []
+    if not _keeps_masters(optimizer):
+        return swap_in_masters(optimizer, groups)
+    masters = Masters(links_of(params))
+    masters.adopt_weights()
+    values = [link.values for link in masters.links]
+    _model.drop_masters(masters.weights, keeper=optimizer)
+    optimizer._adopt_masters(masters.weights, values)
+    return []
 
 
 def as_list(optimizers: Any) -> list[Optimizer]:

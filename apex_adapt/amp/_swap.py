@@ -69,17 +69,25 @@ def _let_weights_find_state(optimizer: Optimizer) -> None:
         optimizer.state = _State(dict, optimizer.state)
 
 
-def swap_in_masters(optimizer: Optimizer, groups: Sequence[dict[str, Any]]) -> None:
-    """Puts masters in place of the 16-bit weights of these groups, with their state."""
+def swap_in_masters(optimizer: Optimizer, groups: Sequence[dict[str, Any]]) -> list[Tensor]:
+    """Puts masters in place of the 16-bit weights of these groups, with their state.
+
+    Returns the frozen weights that came in 16 bits, such as a LoRA's base. They need none yet.
+    """
+    frozen = []
     for group in groups:
         params = group["params"]
         for index, param in enumerate(params):
             link = link_of(param)
             if link is None and param.is_floating_point() and param.element_size() < 4:
-                link = make_lasting(param)
+                if param.requires_grad:
+                    link = make_lasting(param)
+                else:
+                    frozen.append(param)
             if link is not None and param is not link.master:
                 params[index] = link.master
                 move_state(optimizer, param, link.master)
+    return frozen
 
 
 def swap_out_masters(optimizer: Optimizer) -> None:

@@ -63,7 +63,12 @@ def _remove_all(handles: Sequence[RemovableHandle]) -> None:
 
 def after_backward(callback: Callable[[], None]) -> None:
     """Runs `callback` as the running backward pass ends, after those that were queued before."""
-    _torch.queue_callback(_torch.disable_dynamo(callback))
+    _torch.queue_callback(partial(_call_uncompiled, callback))
+
+
+@_torch.disable_dynamo
+def _call_uncompiled(callback: Callable[[], None]) -> None:
+    callback()
 
 
 class BackwardEnd:

@@ -109,6 +109,7 @@ class Gradients:
         self._snapshot: Snapshot | None = None  # the model's gradients as we left them, if needed
         self._plain_backward: int | None = None  # the latest pass outside a block, by its id
         self._repeated_skip: Tensor | None = None  # for another step on unchanged gradients
+        self._frozen: list[Tensor] = []
         self._stats, self._scale = GradStats(), Scale()
         self.buffers = GradBuffers(Rows([], False), self.shared, None, False, False)
         self.refresh()
@@ -132,16 +133,16 @@ class Gradients:
         return combined.state_buffers(slot) if combined else None
 
     def refresh(self) -> Rows:
-        """Follows any edit of `param_groups`."""
+        """Follows any edit of `param_groups`, and any unfreezing that calls for a master."""
         optimizer, rows = self._optimizer(), self.buffers.rows
         assert optimizer is not None
         groups = optimizer.param_groups
         lists = self.reducer.pieces() if self.reducer.is_sharded else list(map(_params_of, groups))
-        if len(lists) == len(rows.lists) and all(map(_walk.same_objects, lists, rows.lists)):
+        same = len(lists) == len(rows.lists) and all(map(_walk.same_objects, lists, rows.lists))
+        if same and not (self._frozen and any(_walk.attributes(self._frozen, "requires_grad"))):
             return rows
         under_amp = self.policy.device is not None
-        if self.policy.admit is not None:
-            self.policy.admit(optimizer, groups)
+        frozen = [] if self.policy.admit is None else self.policy.admit(optimizer, groups)
         rows = Rows(lists, finds_masters=under_amp)
         if under_amp:
             of_model = (weight for group in groups for weight in group["params"])
@@ -151,6 +152,7 @@ class Gradients:
         if rows.mastered and self._snapshot is None:
             self._snapshot = NO_GRADS
         self._use(rows)
+        self._frozen = frozen
         return rows
 
     def admit_last_group(self) -> None:

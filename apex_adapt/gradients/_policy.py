@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from ..combine._ranks import Group
@@ -42,5 +43,8 @@ class Policy(NamedTuple):
     report: Callable[[list[Outcome]], None] | None = None
     """Is told of each step's checks for overflow."""
 
-    admit: Callable[[Optimizer, Sequence[dict[str, Any]]], None] | None = None
-    """Prepares parameter groups that may be new, as by putting masters in them."""
+    admit: Callable[[Optimizer, Sequence[dict[str, Any]]], list[Tensor]] | None = None
+    """Prepares parameter groups that may be new, as by putting masters in them.
+
+    It returns the frozen weights for which it must be called again once they are trainable.
+    """

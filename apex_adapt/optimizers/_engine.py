@@ -20,7 +20,7 @@ from ..dispatch.rules import Rule
 from ..gradients._gradients import Gradients, Update
 from . import _checkpoint, _fp32, _impossible, _overrides, _ranges, _storage
 from ._plan import Basis, GroupRule, Plan
-from ._state import MASTER, full_value, master_of
+from ._state import MASTER, REMAINDERS, full_value, master_of
 from ._steps import GroupSteps
 from ._storage import Form, Storage
 
@@ -293,10 +293,14 @@ class FusedOptimizer(Optimizer):
         return self.storage is not None
 
     def _adopt_masters(self, weights: Sequence[Tensor], values: Sequence[Tensor]) -> None:
-        """State that was loaded before the cast has the low bits of weights that were, too."""
+        """Splits the fp32 values of weights that amp has just cast between them and the state."""
         for weight, value in zip(weights, values):
-            entry = self.state.get(weight)
+            entry, key = self.state.get(weight, {}), REMAINDERS[weight.dtype]
+            # A loaded remainder stays, since its weights may be loaded only after this.
+            loaded = entry[key].clone() if key in entry else None
             self._write_weight(weight, full_value(entry, value) if entry else value)
+            if loaded is not None and key in entry:
+                entry[key].copy_(loaded)
 
     def _write_weight(self, weight: Tensor, value: Tensor) -> None:
         _fp32.write(self, weight, value)

@@ -107,6 +107,14 @@ def widen(saved: dict[str, Any]) -> dict[str, Any]:
     return saved
 
 
+def without_codes(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """A state dict's entry whose 8-bit slots are decoded, so that elements can be moved."""
+    return {
+        name: entry[name] if name in entry else _wide_slot(entry, name)
+        for name in _state.slot_names(entry)
+    }
+
+
 def _wide_slot(entry: Mapping[str, Any], name: str) -> Any:
     stored = _state.find(entry, name)
     if stored is None or not isinstance(stored.codes, Tensor):

@@ -24,7 +24,7 @@ def only_calls(base: type, subclass: type, step: _Step) -> bool:
 
 def _reaches_only(step: _Step, names: set[str]) -> bool:
     """Code that names nothing else, and is handed only a closure, has no way to a gradient."""
-    step = inspect.unwrap(step, stop=lambda wrapper: not _is_torchs(wrapper))
+    step = inspect.unwrap(step, stop=lambda wrapper: not _is_harmless(wrapper))
     code = getattr(step, "__code__", None)
     return (
         code is not None
@@ -34,6 +34,7 @@ def _reaches_only(step: _Step, names: set[str]) -> bool:
     )
 
 
-def _is_torchs(wrapper: _Step) -> bool:
+def _is_harmless(wrapper: _Step) -> bool:
     """As `torch.no_grad()` and the step hooks are. A user's decorator might read gradients."""
-    return getattr(wrapper, "__globals__", {}).get("__name__", "").startswith("torch.")
+    module = getattr(wrapper, "__globals__", {}).get("__name__", "")
+    return module.startswith(("torch.", __package__))

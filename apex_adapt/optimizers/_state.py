@@ -154,7 +154,7 @@ def require_fit(stored: Stored, param: Tensor, form: Form, what: str) -> None:
     """Kernels reach codes and scales by address, so each must have exactly its size."""
     if stored.codes.shape != param.shape:
         raise ValueError(
-            f"the {what} has shape {tuple(stored.codes.shape)}, but the parameter has "
+            f"the {what} has shape {tuple(stored.codes.shape)}, but the parameter has shape "
             f"{tuple(param.shape)}. It comes from another model, or the parameter was resized. "
             "Build a new optimizer."
         )

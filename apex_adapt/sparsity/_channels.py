@@ -53,9 +53,8 @@ class Dimension(NamedTuple):
     dim: int
 
 
-_Key = Optional[
-    Tuple[int, int]
-]  # a tensor's id and a dimension; None stands for all that is pinned
+# A tensor's id and a dimension. None stands for all that is pinned.
+_Key = Optional[Tuple[int, int]]
 
 
 class _Value(NamedTuple):
@@ -201,9 +200,9 @@ def _graphs(model: nn.Module, sets: _Sets) -> list[fx.Graph]:
         for mode in (modes, dict.fromkeys(modes, True), dict.fromkeys(modes, False)):
             _set_modes(mode)
             for left_out in choices:
+                root = copy.copy(model)  # The tracer leaves the graph's constants on it.
                 with _PinDirectUses(sets):
-                    # A copy, since the tracer leaves the graph's constants on the root.
-                    graphs.append(_Tracer().trace(copy.copy(model), dict(left_out)))
+                    graphs.append(_Tracer().trace(root, dict(left_out)))
     except Exception as error:
         raise Untraceable(f"torch.fx cannot trace it: {error}") from error
     finally:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..gradients._masters import Masters, link_of, publish
+from ..optimizers._fp32 import without_codes
 from ..optimizers._state import MASTER
 
 
@@ -55,7 +56,7 @@ def edit_state(optimizer: Optimizer, edit: Callable[[Tensor, dict[str, Any]], An
     keys = (key for group in saved["param_groups"] for key in group["params"])
     params = (param for group in optimizer.param_groups for param in group["params"])
     edited = {
-        key: edit(_weight_of(param), saved["state"][key])
+        key: edit(_weight_of(param), without_codes(saved["state"][key]))
         for key, param in zip(keys, params)
         if key in saved["state"]
     }

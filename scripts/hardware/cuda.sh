@@ -11,6 +11,7 @@ fi
 TEST_OPTIONS+=(tests/compat tests/profiler -m gpu)
 DEVICE_STEPS+=(sanitizer)
 BENCHMARKS+=(gpt2 billion layer_calls)
+"${PYTHON:-python3}" -c 'import transformers' 2>/dev/null && BENCHMARKS+=(whole_step_billion)
 
 describe_device() {
   nvidia-smi --query-gpu=name,compute_cap,memory.total,driver_version --format=csv

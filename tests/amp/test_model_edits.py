@@ -352,7 +352,8 @@ def test_a_snapshot_or_a_target_network_does_not_warn():
 
 def test_an_average_kept_through_state_dicts_follows_in_fp32():
     model, optimizer = at_o2(mlp(), half_dtype="bf16")
-    average, expected = copy.deepcopy(model).eval().requires_grad_(False), snapshot(model)
+    average = copy.deepcopy(model).eval().requires_grad_(False)
+    expected = snapshot(average)
     for step in range(30):
         train(model, optimizer, [step])
         entries = average.state_dict()

@@ -62,5 +62,13 @@ def test_bench_compares_each_level_with_stock(capsys, monkeypatch):
     assert main(["bench", "--quick", "--profile", "reference"]) == 0
     output = capsys.readouterr().out
     assert "profile      reference" in output
-    assert re.findall(r"(O\d) update.*stock [\d.]+ ms, default [\d.]+ ms", output) == ["O1", "O2"]
+    assert re.findall(r"(O\d): Stock \(ms\) [\d.]+, Default \(x\) [\d.]+", output) == ["O1", "O2"]
     assert main(["bench", "--profile", "nothing"]) == 1
+
+
+def test_bench_shows_the_bytes_that_each_storage_holds(capsys, monkeypatch):
+    monkeypatch.setattr(update, "SMALL_TENSORS", [(8,)])
+    monkeypatch.setattr(update, "DISTILGPT2", [(32, 256)])
+    assert main(["bench"]) == 0
+    held = re.findall(r"bf16, .*Bytes per parameter ([\d.]+)", capsys.readouterr().out)
+    assert held == ["20.0", "20.0", "10.0", "7.03"]

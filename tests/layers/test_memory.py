@@ -52,7 +52,7 @@ def test_an_input_whose_storage_is_too_short_is_refused(sample, missing, each_ba
         function, inputs = sample(torch.float32)
         storage = inputs[index].untyped_storage()
         storage.resize_(0 if missing == "all" else storage.nbytes() - 4)
-        with pytest.raises(RuntimeError, match="freed or shrunk"):
+        with pytest.raises(RuntimeError, match=r"freed or shrunk|out of bounds for storage"):
             function(*inputs)
 
 

@@ -28,8 +28,10 @@ def train(model, optimizer, steps, under_amp=False, share=1.0):
 
 
 def everything(model, optimizer):
-    state = [model.state_dict(), optimizer.state_dict()["state"]]
-    return torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.cpu().clone(), state)
+    state = [list(model.parameters()), optimizer.state_dict()["state"]]
+    return torch.utils._pytree.tree_map_only(
+        torch.Tensor, lambda x: x.detach().cpu().clone(), state
+    )
 
 
 def start(kind, storage, under_amp, **options):

@@ -148,3 +148,14 @@ def test_the_weight_average_reads_the_low_bits_and_restores_them(storage, monkey
         exported = optimizer.fp32_model_state_dict(model)
     torch.testing.assert_close(exported, expected, rtol=2e-5, atol=1e-6)
     assert_identical(snapshot(model, optimizer), before)
+
+
+@each_half
+@pytest.mark.parametrize("storage", ["16bit", "8bit"])
+def test_a_reset_and_another_initialize_change_no_bit(storage, dtype):
+    model, optimizer = start(storage, dtype)
+    train(model, optimizer, range(2))
+    before = snapshot(model, optimizer)
+    amp.reset()
+    initialize(model, optimizer, opt_level="O2", half_dtype=dtype)
+    assert_identical(snapshot(model, optimizer), before)

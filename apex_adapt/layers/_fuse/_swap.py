@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import _torch
+from ...amp._forward import inner_forward
 from .._op import fall_back
 from ._trial import Unproven
 
@@ -65,7 +66,7 @@ def apply(swap: Swap) -> None:
     module, original = swap.module, type(swap.module)
     module.__class__ = _subclass(swap.mixin, original)  # type: ignore[arg-type]
     # amp's wrapper follows the module into its new class. Most others hold on to the old forward.
-    if getattr(module.forward, "__func__", None) is not type(module).forward:
+    if getattr(inner_forward(module), "__func__", None) is not type(module).forward:
         module.__class__ = original
         raise Unproven("has had its forward replaced; fuse the model before wrapping it")
     vars(module).update(swap.facts)
