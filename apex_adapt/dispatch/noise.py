@@ -30,7 +30,12 @@ def draw(parts: Sequence[tuple[Place, int, int]], step: int, device: torch.devic
         keys.append(_signed(key))
         total += length
     x = torch.arange(total, dtype=torch.int32, device=device) * _signed(_STRIDE)
-    torch._foreach_add_(x.split([length for _, _, length in parts]), keys)
+    lengths = [length for _, _, length in parts]
+    if x.is_cpu:
+        torch._foreach_add_(x.split(lengths), keys)
+    else:  # That op may take a launch for each part of integers.
+        keys_and_lengths = torch.tensor([keys, lengths], dtype=torch.int32).to(device)
+        x += keys_and_lengths[0].repeat_interleave(keys_and_lengths[1].long(), output_size=total)
     x = (x ^ ((x >> 16) & 0xFFFF)) * _FIRST_ROUND
     return x ^ ((x >> 15) & 0x1FFFF)
 

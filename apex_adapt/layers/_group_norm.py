@@ -222,7 +222,8 @@ def _compare(
         return (F.silu(y) if act else y).movedim(1, dim)
 
     # Where all tensors have one dtype, a vendor's kernel may keep its statistics in it.
-    rounding = trial.rounding(tensors[-1].dtype) if len(tensors) > 1 else 0
+    # In a group of three elements, the gradient magnifies their rounding several times.
+    rounding = 4 * trial.rounding(tensors[-1].dtype) if len(tensors) > 1 else 0
     trial.compare(ours, oracle, tensors, slack=slack, gradient_slack=rounding)
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from .. import _torch
 from ._arguments import check_device, dtype_or_type
 
 
@@ -25,11 +26,19 @@ def is_on_host(tensor: Tensor) -> bool:
 
 def check_values(name: str, values: Tensor, valid: Tensor, rule: str) -> None:
     """Raises an IndexError unless all of `valid` holds, or asserts that on an accelerator."""
-    if not is_on_host(valid):
+    if is_on_host(valid):
+        if not valid.all():
+            index = (~valid).nonzero()[0].tolist()
+            raise IndexError(f"{name}{index} is {values[tuple(index)].item()}, but must be {rule}")
+    elif torch.compiler.is_compiling() or _has_assertion(valid.device.type):
         torch._assert_async(valid.all(), f"{name} must be {rule}")
-    elif not valid.all():
-        index = (~valid).nonzero()[0].tolist()
-        raise IndexError(f"{name}{index} is {values[tuple(index)].item()}, but must be {rule}")
+    else:  # torch would copy to the host and assert there. An index past the end asserts in place.
+        torch.zeros(1, device=valid.device).gather(0, (~valid).any().long().view(1))
+
+
+def _has_assertion(device_type: str) -> bool:
+    key = _torch.dispatch_key_for_device(device_type)
+    return _torch.has_kernel_for_dispatch_key("aten::_assert_async.msg", key)
 
 
 def check_offsets(batch_offset: Tensor, cells: Tensor, total: int, formula: str) -> None:

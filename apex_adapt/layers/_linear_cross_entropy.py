@@ -270,7 +270,7 @@ def _gathered(x: Tensor | None, kept: Tensor | None) -> Any:
 
 
 def _scattered(x: Tensor, kept: Tensor | None, rows: int) -> Tensor:
-    return x if kept is None else x.new_zeros((rows, *x.shape[1:])).index_copy_(0, kept, x)
+    return x if kept is None else x.new_zeros((rows, *x.shape[1:])).index_put_((kept,), x)
 
 
 def _rows_per_chunk(rows: int, classes: int, features: int, limit: int) -> int:

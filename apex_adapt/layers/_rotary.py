@@ -200,9 +200,10 @@ def tables_by_token(
 
 def _malformed(offsets: Tensor, tokens: int) -> Tensor:
     """Raises on the host. Elsewhere that would take a sync, so it returns whether it would have."""
-    wrong = offsets < F.pad(offsets, (1, 0))[:-1]
-    wrong[0] |= offsets[0] != 0
-    wrong[-1] |= offsets[-1] != tokens
+    place = torch.arange(len(offsets), device=offsets.device)
+    falls = offsets < F.pad(offsets, (1, 0))[:-1]
+    starts_late = (place == 0) & (offsets != 0)
+    wrong = falls | starts_late | ((place == len(offsets) - 1) & (offsets != tokens))
     if offsets.is_cpu and wrong.any():
         index = int(wrong.nonzero()[0])
         raise ValueError(

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..dispatch import noise
+from ..dispatch._runtime import runtime
 from ..dispatch._shards import first_index, is_cut_by_rows, is_distributed
 from ..dispatch.formats import FORMATS, GROUP, Place, StateFormat
 from ..dispatch.rules import Rule
@@ -65,6 +66,16 @@ def objection(storage: Storage, rule: Rule) -> str | None:
         return (
             f"its rule {rule.name!r} does not say which of its slots are sums of squares, which 8 "
             "bits must keep above zero. Give the Rule squares=(...), or use moment_bits=16."
+        )
+    profile = runtime().profile
+    if (
+        storage.moment_bits < 32
+        and runtime().backend.runs_torch_forms
+        and not profile.supports_bfloat16
+    ):
+        return (
+            f"narrow moments need bfloat16, which the profile {profile.name} lacks. Use "
+            "moment_bits=32, which still narrows the masters."
         )
     return None
 

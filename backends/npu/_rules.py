@@ -51,7 +51,7 @@ def update(
     rule: Rule, tables: Sequence[Table], groups: Sequence[Any], factor: Tensor | None
 ) -> None:
     """Calls the rule once per run of rows with the same options and step count."""
-    apply: Callable[..., None] = adam if rule.op == "adam" else rule.update
+    apply: Callable[..., None] = adam if rule.op in ("adam", "amsgrad") else rule.update
     for table in tables:
         if table.places:
             _narrow.update(rule, table, groups, factor, apply, _chip.has_base_format)
@@ -90,7 +90,8 @@ def adopt_weights(tables: Sequence[Table]) -> None:
 def adam(p: list[Tensor], g: list[Tensor], state: Batch, step: int, o: AdamOptions) -> None:
     """Both kernels always correct the bias and decouple the decay."""
     m, v = state["exp_avg"], state["exp_avg_sq"]
-    if not o.bias_correction:
+    maxima = state.get("max_exp_avg_sq", [])
+    if not o.bias_correction or (maxima and _chip.is_first_generation()):
         RULES["adam"].update(p, g, state, step, o)
         return
     lr, decay = float(o.lr), o.weight_decay
@@ -105,13 +106,13 @@ def adam(p: list[Tensor], g: list[Tensor], state: Batch, step: int, o: AdamOptio
         )
     else:  # it would drop `grad_scale` and `found_inf`, and send a tensor `lr` to the CPU
         torch._fused_adamw_(
-            *(p, g, m, v, [], [_chip.constant(step, p[0].device).view(1)]),
+            *(p, g, m, v, maxima, [_chip.constant(step, p[0].device).view(1)]),
             lr=lr,
             beta1=o.beta1,
             beta2=o.beta2,
             weight_decay=decay,
             eps=o.eps,
-            amsgrad=False,
+            amsgrad=bool(maxima),
             maximize=False,
         )
 

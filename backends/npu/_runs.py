@@ -49,7 +49,7 @@ class Members:
         padding = _padding(tuple(self._starts), ends, runs[0].device)
         if padding is not None:
             for run in runs:
-                run.index_fill_(0, padding, 0)
+                run.scatter_(0, padding, 0)
 
     def spread(self, values: Tensor, length: int) -> Tensor:
         """Each row's value on each of its elements, in two launches for any number of rows."""

@@ -156,6 +156,9 @@ class ReferenceBackend(ReferenceLayers, Backend):
             else:
                 parts = batches(table, keys, scales, split=not rule.by_channel)
             for (group, step), batch in parts:
+                if rule.whole_tensor and table.device.type != "cpu":
+                    _whole.update_as_stacks(rule, batch, step, groups[group], factor)
+                    continue
                 if "weight" in table:
                     _adopt(batch)
                 params = widen(batch["param"])

@@ -148,7 +148,7 @@ def _pieces(
     rule: Rule, table: Table, keys: Sequence[_passes.Key], is_plain: IsPlain
 ) -> Iterator[tuple[_passes.Key, _Piece]]:
     roles = [role for role in table.dtypes if role not in PER_ROW_ROLES]
-    rows = [dict(zip(roles, row)) for row in zip(*map(table.tensors, roles))]
+    rows = [dict(zip(roles, map(Tensor.detach, row))) for row in zip(*map(table.tensors, roles))]
     has_scales = any(map(formats.is_scales_role, roles))
 
     def whole_rows(members: list[int]) -> _Piece:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Iterator, Sequence
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from apex_adapt.dispatch import Table
 from apex_adapt.dispatch.rules import Rule
 
 from ._batches import Batch
+from ._passes import adopted
 
 # A CPU is fastest while a batch stays in its cache; an accelerator wants few launches.
 _CPU_BATCH, _ACCELERATOR_BATCH = 1 << 19, 1 << 24
@@ -43,6 +45,22 @@ def batches(table: Table, keys: Sequence[Any]) -> Iterator[tuple[Any, Batch]]:
     columns["like"] = table.wholes("param")
     for key, rows in rows_by_shape(table, keys):
         yield key, {role: [column[row] for row in rows] for role, column in columns.items()}
+
+
+def update_as_stacks(
+    rule: Rule, batch: Batch, step: int, options: Any, factor: Tensor | None
+) -> None:
+    """Widens, unscales and rounds a batch in launches whose number is not that of its tensors."""
+    params, grads = (torch.stack(batch[role]) for role in ("param", "grad"))
+    if "weight" in batch:
+        params = adopted(params, torch.stack(batch["weight"]))
+    wide = torch.promote_types(params.dtype, torch.float32)
+    params, grads = params.to(wide), grads.to(wide)
+    if factor is not None:
+        grads *= factor.item() if factor.is_cpu else factor
+    apply(rule, list(params.unbind()), list(grads.unbind()), batch, step, options)
+    for targets in (batch[role] for role in ("param", "weight") if role in batch):
+        torch._foreach_copy_(targets, params.to(targets[0].dtype).unbind())
 
 
 def apply(

@@ -1,6 +1,9 @@
+from functools import partial
+
 import pytest
 
 from apex_adapt import amp
+from apex_adapt.optimizers import FusedAdamW
 from tests.backends.npu import launches
 from tests.backends.npu.on_device.twins import FACTS, FIRST_GENERATION, SATURATES, Twins
 from tests.training import backward
@@ -62,3 +65,9 @@ def test_unequal_step_counts_cost_one_update_per_run(simulated):
         twins.step()
     assert sum("ApplyAdamW" in name for name in log.launches) == 3
     twins.check()
+
+
+@a2_and_a3
+def test_amsgrad_takes_the_launches_of_adam():
+    amsgrad = launches.ours(10, "O1", build=partial(FusedAdamW, amsgrad=True))[0]
+    assert amsgrad.launches == launches.ours(10, "O1")[0].launches

@@ -48,8 +48,13 @@ def test_the_results_are_like_the_real_ops(case):
     """torch_npu's own code makes their shapes and dtypes. A real NPU gives their values too."""
     arguments = case.arguments()
     on_npu = [x.to("npu") if torch.is_tensor(x) else x for x in arguments]
-    with _disable_current_modes():
-        theirs = getattr(torch_npu, case.op)(*on_npu)
+    try:
+        with _disable_current_modes():
+            theirs = getattr(torch_npu, case.op)(*on_npu)
+    except RuntimeError as error:
+        if "only support aclnn operator" not in str(error):
+            raise
+        pytest.skip("the 950 has dropped this op")
     ours = OPS[case.op](*arguments)
     theirs, ours = (x if isinstance(x, tuple) else (x,) for x in (theirs, ours))
     assert len(theirs) == len(ours)
