@@ -60,8 +60,9 @@ struct NarrowBatch : NarrowRows<Rule> {
   }
 };
 
+// With three slots, a thread needs more registers than two resident blocks would leave it.
 template <class Rule>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, Rule::kSlots > 2 ? 1 : 2)
     narrow_update_kernel(const NarrowBatch<Rule> __grid_constant__ batch, const float* factor,
                          const float* skip) {
   if (is_set(skip)) return;

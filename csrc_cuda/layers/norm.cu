@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(kThreads, kResidentIfLarge)
   if (threadIdx.x == 0) row_sums_of(op)[blockIdx.x] = sums;
 }
 
-template <int kWidth>
+template <int kWidth, bool kAddsResidual>
 __global__ void __launch_bounds__(kBlock, 1)
     norm_backward_kernel(const NormBackward op, Team team, float per_column) {
   constexpr int kSlots = kEach / kWidth;
@@ -168,7 +168,7 @@ __global__ void __launch_bounds__(kBlock, 1)
       const int k = piece.slot;
       const int64_t start = row * op.width + first;
       auto dx = lanes<kWidth>([&](int i) { return rstd * fmaf(h[k][i], slope, dh[k][i] + shift); });
-      if (op.dsum) {
+      if (kAddsResidual) {
         const auto dsum = unpack(fetch<kWidth>(op.dsum + start, piece), op.dsum.dtype);
         each_lane<kWidth>([&](int i) { dx[i] += dsum[i]; });
       }
@@ -196,8 +196,9 @@ void backward(const Call& call, NormBackward op) {
     const int strips = divide_up(op.width, kStrip);
     if (strips > 1) launch(wide_rows_kernel<width>, op.rows, call, op, Team(op.width, width));
     const Grid grid(op.partials.bands * strips, kBlock);
-    launch(norm_backward_kernel<width>, grid, call, op, Team(op.width, kEach, kBlock),
-           1.0f / op.width);
+    const auto kernel =
+        op.dsum ? norm_backward_kernel<width, true> : norm_backward_kernel<width, false>;
+    launch(kernel, grid, call, op, Team(op.width, kEach, kBlock), 1.0f / op.width);
   };
   with_width(queue, op.dy, op.dsum, op.saved, op.dx);
   if (op.dweight) add_bands(call, op.partials, op.width, op.dweight, op.dbias);

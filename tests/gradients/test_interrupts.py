@@ -1,5 +1,6 @@
 """Ctrl-C at every point of an iteration leaves a run that `zero_grad` makes usable again."""
 
+import opcode
 import sys
 from functools import partial
 from pathlib import Path
@@ -48,7 +49,9 @@ def interrupt(action, seen):
         if frame.f_code.co_name in ("__del__", "_unlink"):  # Python swallows what these raise.
             return None
         here = frame.f_code.co_filename, frame.f_lineno
-        if event == "line" and here not in seen:
+        # No signal is handled at the NOP of a `try:`, which Python leaves outside any handler.
+        is_nop = frame.f_code.co_code[frame.f_lasti] == opcode.opmap["NOP"]
+        if event == "line" and here not in seen and not is_nop:
             seen.add(here)
             place = here
             raise KeyboardInterrupt

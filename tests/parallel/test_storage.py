@@ -35,7 +35,9 @@ def everything(model, optimizer):
 
 
 def start(kind, storage, under_amp, **options):
-    model = Net(shapes=SHAPES) if under_amp else Net(shapes=SHAPES).bfloat16()
+    model = Net(shapes=SHAPES).bfloat16()
+    if under_amp:  # With 8 low bits, the two classes would split a tie differently.
+        model = Net(shapes=SHAPES) if storage == "16bit" else model.float()
     optimizer = kind(model.parameters(), **ADAM, storage=storage, **options)
     if under_amp:
         initialize(model, optimizer, opt_level="O2", half_dtype=torch.bfloat16)

@@ -39,13 +39,18 @@ HOT_KERNELS = {
     },
     "chunk_sums_kernelINS_4Lamb": (5 * 2, 0, 80),
     "chunk_sums_kernelINS_8NovoGrad": (1 * 2, 0, 80),
+    **{
+        f"norm_backward_kernelILi{width}ELb{adds_residual}": (32 // width, 16 // width, 128)
+        for width in (4, 8)
+        for adds_residual in (0, 1)
+    },
+    "narrow_update_kernelINS_4Adam": (8, 6, 128),
     # A layer's kernel comes for packets of 4 and of 8. Its loads and stores are those in flight.
     **{
         f"{kernel}_kernelILi{width}": tuple(budget)
         for width in (4, 8)
         for kernel, *budget in [
             ("norm", 4, 4, 64),
-            ("norm_backward", 32 // width, 16 // width, 128),
             ("wide_rows", 4, 0, 80),
             ("softmax", 4, 4, 80),
             ("softmax_backward", 8, 4, 80),

@@ -15,11 +15,12 @@ PLANTED = "tests/backends/cuda/planted_bugs.cu"
 
 
 @pytest.mark.parametrize("sanitizer", ["address", "thread"])
-def test_the_kernels_are_clean(sanitizer):
+def test_the_kernels_are_clean(sanitizer, write_profile):
     skip_for(build.missing(sanitizer))
     emulator = ["-m", "tests.backends.cuda.emulator", "--sanitize", sanitizer]
     options = ["--quick"] if sanitizer == "thread" else []
-    report = run_python(*emulator, "tests/backends/cuda/sanitized_run.py", *options)
+    strict = {"APEX_ADAPT_PROFILE": str(write_profile("extends: cuda\nstrict: true"))}
+    report = run_python(*emulator, "tests/backends/cuda/sanitized_run.py", *options, env=strict)
     assert "adam           cuda" in report
     assert "reference" not in report
 

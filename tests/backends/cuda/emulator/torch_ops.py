@@ -1,5 +1,6 @@
 """What torch's own ops would cost, and how a graph would capture them, if tensors were on a GPU."""
 
+import re
 from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
@@ -50,9 +51,12 @@ class _Kernels(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if _READS_VALUES.intersection(op.tags):
             self._costs.syncs.append(op.name())
-        elif op.namespace == "aten" and not op.is_view and "empty" not in op.name():
+        elif op.namespace == "aten" and not (op.is_view or _TOUCHES_NO_DATA.search(op.name())):
             self._costs.torch_launches.append(op.name())
         return op(*args, **(kwargs or {}))
+
+
+_TOUCHES_NO_DATA = re.compile("empty|promote_types")
 
 
 class Costs:
