@@ -11,6 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..gradients._masters import Link, Masters, link_of
 from ..optimizers._state import MASTER
+from ._state_dict import narrowed
 from ._temporary import make_lasting
 
 
@@ -80,7 +81,7 @@ def swap_in_masters(optimizer: Optimizer, groups: Sequence[dict[str, Any]]) -> l
         for index, param in enumerate(params):
             link = link_of(param)
             if link is None and param.is_floating_point() and param.element_size() < 4:
-                if param.requires_grad:
+                if param.requires_grad or param in narrowed:
                     link = make_lasting(param)
                 else:
                     frozen.append(param)

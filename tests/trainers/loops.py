@@ -57,7 +57,8 @@ class Run:
         sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
         config = transformers.LlamaConfig(vocab_size=32, num_hidden_layers=1, **sizes)
         self.model = transformers.LlamaForCausalLM(config).to(self.dtype)
-        self.model.lm_head.register_forward_hook(lambda _, x, y: self.computed_in.add(y.dtype))
+        projection = next(x for name, x in self.model.named_modules() if name.endswith("o_proj"))
+        projection.register_forward_hook(lambda _, x, y: self.computed_in.add(y.dtype))
         self.model.model.embed_tokens.register_forward_hook(self._poison)
         if self.fused:
             layers.fuse_layers(self.model, loss=True)
