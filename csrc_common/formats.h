@@ -161,7 +161,7 @@ struct MomentFormat {
   template <class F>
   static APEX_INLINE F largest(F so_far, F x) {
     const F size = Math<F>::abs(x);
-    return size < INFINITY ? larger(size, so_far) : so_far;
+    return larger(size < INFINITY ? size : F{}, so_far);
   }
 
   APEX_INLINE float scale_for(float largest) const {

@@ -72,7 +72,7 @@ class WideState {
   float* slots_[kSlots];
 };
 
-// It goes group by group. A slot with scales waits in a buffer until its group's largest is known.
+// It goes group by group, since a slot's scale follows from its group's largest value.
 template <int kSlots, class Known>
 class NarrowState {
  public:
@@ -100,6 +100,17 @@ class NarrowState {
     return {chunk_.columns[index].data, dtype};
   }
 
+  APEX_INLINE void fetch_ahead(int64_t start) const {
+    const Formats<kSlots> formats = known_.get();
+    const auto fetch = [&](Array array) LAMBDA_INLINE {
+      if (array) Lanes{start + kNarrowAhead, kLanes}.prefetch(array);
+    };
+    fetch(column(kParam, formats.param.weight));
+    fetch(column(kRemainder, formats.param.remainder));
+    fetch(column(kGrad, formats.grad));
+    for (int i = 0; i < kSlots; ++i) fetch(column(kFirstSlot + i, formats.slots[i].dtype));
+  }
+
   template <class Body>
   APEX_INLINE void read_group(uint32_t group, Body body) const {
     const Formats<kSlots> formats = known_.get();
@@ -112,69 +123,71 @@ class NarrowState {
     }
     sweep(extent.length, [&](Lanes within) LAMBDA_INLINE {
       const Lanes lanes{extent.start + within.start, within.count};
-      const auto fetch = [&](Array array) LAMBDA_INLINE {
-        if (!array) return Words{};
-        Lanes{lanes.start + kNarrowAhead, kLanes}.prefetch(array);
-        return lanes.load_bits(array);
-      };
+      fetch_ahead(lanes.start);
+      const auto fetch = [&](Array array)
+                             LAMBDA_INLINE { return array ? lanes.load_bits(array) : Words{}; };
       Floats slots[kSlots];
       for (int i = 0; i < kSlots; ++i) {
         const MomentFormat format = formats.slots[i];
         slots[i] = format.decode<Floats>(fetch(column(kFirstSlot + i, format.dtype)), scales[i]);
       }
       formats.bound(slots, chunk_.floor);
-      Lanes{lanes.start + kNarrowAhead, kLanes}.prefetch(grad);
       body(lanes, formats.param.template decode<Floats>(fetch(high), fetch(low)), lanes.load(grad),
            slots);
     });
   }
 
+  // Three short loops overlap their latencies better than one long one does.
   template <class Body>
   APEX_INLINE void rewrite_group(uint32_t group, Body body) const {
     const Formats<kSlots> formats = known_.get();
     const Grouping::Extent extent = chunk_.groups[group];
-    Floats waiting[kSlots][kRegisters], largest[kSlots] = {};
-    Words draws[kRegisters];
-    Words counter = (lane_numbers() + static_cast<uint32_t>(extent.start)) * noise::kStride;
-    counter += chunk_.key;
+    struct {
+      Floats p, g, slots[kSlots];
+    } decoded[kRegisters];
 
     int at = 0;
-    read_group(group, [&](Lanes lanes, Floats p, Floats g, auto& slots) LAMBDA_INLINE {
-      body(p, g, slots);
-      const Words drawn = noise::draw(counter);
-      counter += kLanes * noise::kStride;
-      Words high, low{};
-      formats.param.encode(p, noise::for_weight(drawn), high, low);
-      lanes.store_bits(column(kParam, formats.param.weight), high);
-      lanes.store_bits(column(kRemainder, formats.param.remainder), low);
-      for (int i = 0; i < kSlots; ++i) {
-        if (formats.slots[i].has_scales()) {
-          waiting[i][at] = slots[i], draws[at] = drawn;
-          largest[i] = MomentFormat::largest(largest[i], lanes.padded(slots[i]));
-        } else {
-          store_slot(lanes, i, formats.slots[i], slots[i], 0, drawn);
-        }
-      }
+    read_group(group, [&](Lanes, Floats p, Floats g, auto& slots) LAMBDA_INLINE {
+      decoded[at].p = p, decoded[at].g = g;
+      for (int i = 0; i < kSlots; ++i) decoded[at].slots[i] = slots[i];
       ++at;
     });
 
-    for (int i = 0; i < kSlots; ++i) {
-      const MomentFormat format = formats.slots[i];
-      if (!format.has_scales()) continue;
-      const float scale = chunk_.scales[i][group] = format.scale_for(largest_lane(largest[i]));
-      const float inverse = 1 / scale;
-      sweep(extent.length, [&](Lanes within) LAMBDA_INLINE {
-        const int64_t index = within.start / kLanes;
-        const Lanes lanes{extent.start + within.start, within.count};
-        store_slot(lanes, i, format, waiting[i][index], inverse, draws[index]);
-      });
-    }
-  }
+    Floats largest[kSlots] = {};
+    sweep(extent.length, [&](Lanes within) LAMBDA_INLINE {
+      auto& [p, g, slots] = decoded[within.start / kLanes];
+      body(p, g, slots);
+      for (int i = 0; i < kSlots; ++i) {
+        if (!formats.slots[i].has_scales()) continue;
+        largest[i] = MomentFormat::largest(largest[i], within.padded(slots[i]));
+      }
+    });
 
-  APEX_INLINE void store_slot(Lanes lanes, int slot, MomentFormat format, Floats x,
-                              float inverse_scale, Words drawn) const {
-    const Words code = format.encode(x, inverse_scale, noise::for_slot(drawn, slot));
-    lanes.store_bits(column(kFirstSlot + slot, format.dtype), code);
+    float inverse_scales[kSlots] = {};
+    for (int i = 0; i < kSlots; ++i) {
+      if (!formats.slots[i].has_scales()) continue;
+      const float scale = formats.slots[i].scale_for(largest_lane(largest[i]));
+      chunk_.scales[i][group] = scale, inverse_scales[i] = 1 / scale;
+    }
+
+    Words counter = (lane_numbers() + static_cast<uint32_t>(extent.start)) * noise::kStride;
+    counter += chunk_.key;
+    sweep(extent.length, [&](Lanes within) LAMBDA_INLINE {
+      const Lanes lanes{extent.start + within.start, within.count};
+      const auto& values = decoded[within.start / kLanes];
+      const Words drawn = noise::draw(counter);
+      counter += kLanes * noise::kStride;
+      Words high, low{};
+      formats.param.encode(values.p, noise::for_weight(drawn), high, low);
+      lanes.store_bits(column(kParam, formats.param.weight), high);
+      lanes.store_bits(column(kRemainder, formats.param.remainder), low);
+      for (int i = 0; i < kSlots; ++i) {
+        const MomentFormat format = formats.slots[i];
+        const Words random = noise::for_slot(drawn, i);
+        lanes.store_bits(column(kFirstSlot + i, format.dtype),
+                         format.encode(values.slots[i], inverse_scales[i], random));
+      }
+    });
   }
 
   const NarrowChunk chunk_;
