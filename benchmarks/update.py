@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from functools import partial
 from typing import Any, Callable, Iterator
+from unittest import mock
 
 import torch
 
@@ -103,22 +105,25 @@ def scaling() -> Iterator[Row]:
 
 
 def _growth(case: str, one: Trial, ten: Trial, rounds: int = 5) -> Row:
+    gc.freeze()  # or one pass of the collector over torch's own objects would outweigh a case
     times = interleave({"one": one, "ten": ten}, rounds)
+    gc.unfreeze()
     return Row(case, {"Larger (ms)": times["ten"] * 1e3, "Growth": times["ten"] / times["one"]})
 
 
 def _add_groups(kind: Any, count: int) -> float:
-    def seconds(under_amp: bool) -> float:
-        model = parameters([(4,)] * (count + 1))
-        first, *others = model.parameters()
-        optimizer = (kind if under_amp else torch.optim.AdamW)([first])
-        if under_amp:
-            amp.initialize(model, optimizer, opt_level="O2", verbosity=0)
-        return timed(lambda: [optimizer.add_param_group({"params": [x]}) for x in others])()
+    model = parameters([(4,)] * (count + 1))
+    first, *others = model.parameters()
+    optimizer = amp.initialize(model, kind([first]), opt_level="O2", verbosity=0)[1]
+    original, in_torch = torch.optim.Optimizer.add_param_group, []
 
-    beyond_torch = seconds(under_amp=True) - seconds(under_amp=False)
+    def add_and_time(*arguments: Any) -> None:
+        in_torch.append(timed(partial(original, *arguments))())
+
+    with mock.patch.object(torch.optim.Optimizer, "add_param_group", add_and_time):
+        seconds = timed(lambda: [optimizer.add_param_group({"params": [x]}) for x in others])()
     amp.reset()
-    return beyond_torch
+    return seconds - sum(in_torch)
 
 
 def _initialize_optimizers(count: int) -> float:

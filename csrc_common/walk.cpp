@@ -87,6 +87,21 @@ class Walker {
     return py::make_tuple(as_bytes(addresses), as_bytes(layout));
   }
 
+  // Each tensor's `_version`. Through Python, that takes longer than a small tensor's update.
+  py::list versions(const py::list& tensors) const {
+    py::list result(tensors.size());
+    auto* tensor_type = reinterpret_cast<PyTypeObject*>(tensor_type_.ptr());
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      look_ahead(tensors, i);
+      const py::handle item = PyList_GET_ITEM(tensors.ptr(), i);
+      const bool can_peek = knows_counters_ && PyObject_TypeCheck(item.ptr(), tensor_type);
+      const uint32_t* counter = can_peek ? counter_of(item.ptr()) : nullptr;
+      py::object version = counter ? py::int_(counter[kVersion]) : py::getattr(item, "_version");
+      PyList_SET_ITEM(result.ptr(), i, version.release().ptr());
+    }
+    return result;
+  }
+
  private:
   // DLPack would describe a DTensor as its whole, at no address. `known` is a subclass that passed.
   bool is_local_tensor(PyTypeObject* type, PyTypeObject*& known) const {
@@ -150,9 +165,29 @@ class Walker {
            peek_at_storage(tensor.ptr()) == ask_for_storage(tensor);
   }
 
+  // In a TensorImpl, the storage is followed by two pointers that a new tensor leaves null, and
+  // then by the version counter. An inference tensor has none.
+  static constexpr int kVersion = 4;  // after the counter's vtable and reference counts
+
+  static const uint32_t* counter_of(const PyObject* item) {
+    return reinterpret_cast<const uint32_t* const*>(body_of(item))[5];
+  }
+
+  static bool can_peek_at_counter(const py::object& tensor) {
+    const auto* words = reinterpret_cast<const uintptr_t*>(body_of(tensor.ptr()));
+    if (words[3] || words[4] || words[5] < 4096 || words[5] % alignof(void*)) return false;
+    for (int write = 0; write < 3; ++write) {
+      tensor.attr("zero_")();
+      const auto version = tensor.attr("_version").cast<uint32_t>();
+      if (counter_of(tensor.ptr())[kVersion] != version) return false;
+    }
+    return true;
+  }
+
   py::object to_local_ = py::reinterpret_steal<py::object>(PyUnicode_InternFromString("to_local"));
   py::type tensor_type_;
   const bool knows_bodies_ = can_peek_at(tensor_type_(123));
+  const bool knows_counters_ = knows_bodies_ && can_peek_at_counter(tensor_type_(1));
   const ExchangeApi* api_;
 };
 
@@ -241,7 +276,8 @@ bool same_objects(const py::list& first, const py::list& second) {
 PYBIND11_MODULE(_walk_native, module) {
   py::class_<Walker>(module, "Walker", py::module_local())
       .def(py::init<const py::type&>())
-      .def("survey", &Walker::survey);
+      .def("survey", &Walker::survey)
+      .def("versions", &Walker::versions);
   module.def("any_attribute", any_attribute);
   module.def("attributes", attributes, py::arg(), py::arg(), py::arg("for_none") = py::none());
   module.def("hold_same_values", hold_same_values);

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..combine._ranks import Group, has_peers
-from ..dispatch._router import place
+from ..dispatch._router import launch_of
 from ..dispatch._runtime import Runtime, runtime
 from ..gradients._overflow import Overflow, no_overflow, share_flag
 from ._options import Options, checked_scale
@@ -59,11 +59,10 @@ class LossScaler:
             # A bad loss shows on one rank only, and all must stop at the same floor.
             policy = policy._replace(min_scale=policy.min_scale_for_bad_loss)
         self.flag_groups.clear()
-        device = self.found_inf.device
-        backend = runtime().backend_for("update_scale", device)
-        total = place(loss if loss.dim() == 0 else loss.sum(), backend, device)
+        launch = launch_of("update_scale", self.found_inf.device)
+        total = launch.place(loss if loss.dim() == 0 else loss.sum())
         assert total is not None
-        outcome = backend.update_scale(self._state, policy, self.found_inf, total)
+        outcome = launch.backend.update_scale(self._state, policy, self.found_inf, total)
         self.last_outcome = outcome
         while self.waiting:
             self.waiting.pop().record(self, outcome)

@@ -28,14 +28,15 @@ class Launch(NamedTuple):
     tables: list[Table]
 
     def place(self, scalar: Tensor | None) -> Tensor | None:
-        return place(scalar, self.backend, self.device)
+        """Brings a scalar to where the backend can read it."""
+        if scalar is None or scalar.device == self.device:
+            return scalar
+        return scalar if self.backend.host_scalars and scalar.is_cpu else scalar.to(self.device)
 
 
-def place(scalar: Tensor | None, backend: Backend, device: torch.device) -> Tensor | None:
-    """Brings a scalar to where `backend` can read it."""
-    if scalar is None or scalar.device == device or (backend.host_scalars and scalar.is_cpu):
-        return scalar
-    return scalar.to(device)
+def launch_of(op: str, device: torch.device) -> Launch:
+    """For an op on scalars alone."""
+    return Launch(runtime().backend_for(op, device), device, [])
 
 
 class _Routes(NamedTuple):

@@ -39,6 +39,7 @@ class Runtime:
         self.storage_notes: set[str] = set()  # where state is wider than `storage=` asked
         self._fallbacks: dict[str, set[str]] = defaultdict(set)
         self._for_device_type: dict[str, Runtime] = {}
+        self._backends: dict[tuple[str, torch.device], Backend] = {}
         self._layer_kernels: dict[tuple[str, torch.device], tuple[Backend, Kernel]] = {}
         self._least_sizes: dict[tuple[str, torch.device, torch.dtype], float] = {}
 
@@ -75,9 +76,13 @@ class Runtime:
         return self._for_device_type[device.type]
 
     def backend_for(self, op: str, device: torch.device, table: Table | None = None) -> Backend:
-        runtime = self.on(device)
-        name, reason = runtime._choose(op, device, table)
-        return load_backend(name) if reason is None else self.fall_back(op, reason)
+        if table is None and (op, device) in self._backends:
+            return self._backends[op, device]
+        name, reason = self.on(device)._choose(op, device, table)
+        if reason is not None:
+            return self.fall_back(op, reason)
+        backend = self._backends[op, device] = load_backend(name)
+        return backend
 
     def run_layer(self, op: LayerOp, args: Sequence[Any]) -> Any:
         """Runs a layer op, or its backward, on the first argument's device."""

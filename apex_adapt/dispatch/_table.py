@@ -68,7 +68,7 @@ class Table:
 
     def tensors(self, role: str) -> list[Tensor]:
         tensors = self._columns[role].local()
-        return tensors if len(tensors) == len(self) else self._pick(tensors)
+        return tensors if len(tensors) == len(self._rows) else self._pick(tensors)
 
     def wholes(self, role: str) -> list[Tensor]:
         """Like `tensors`, with each DTensor in place of this rank's shard of it."""
@@ -77,7 +77,7 @@ class Table:
     def addresses(self, role: str) -> Sequence[int]:
         """A buffer of 64-bit addresses."""
         addresses = self._columns[role].addresses
-        return addresses if len(addresses) == len(self) else array("Q", self._pick(addresses))
+        return addresses if len(addresses) == len(self._rows) else array("Q", self._pick(addresses))
 
     def widths(self) -> Sequence[int]:
         """A buffer with the elements in one channel of each `param`; 0 below two dimensions."""

@@ -24,8 +24,6 @@ with suppress(ImportError, AttributeError):
     _native = importlib.import_module("._walk_native", __package__)
     _walker = _native.Walker(Tensor)
 
-_BUMPS_LISTS = torch.__version__ >= "2.5"
-
 
 class Survey(NamedTuple):
     addresses: bytes  # 64 bits each, and 0 for a tensor without plain storage
@@ -135,15 +133,19 @@ IN_PYTHON = {
 
 if _native is not None:
     globals().update({name: getattr(_native, name) for name in IN_PYTHON})
+if _walker is not None:
+    globals().update(versions=_walker.versions)
 
 
-def bump_versions(tensors: Sequence[Tensor]) -> None:
-    """Tells autograd about a write through raw pointers."""
-    if _BUMPS_LISTS:
-        torch.autograd.graph.increment_version(tensors)
-    else:
-        for tensor in tensors:
-            torch.autograd.graph.increment_version(tensor)
+def _bump_each(tensors: Sequence[Tensor]) -> None:
+    for tensor in tensors:
+        torch.autograd.graph.increment_version(tensor)
+
+
+bump_versions: Callable[[Sequence[Tensor]], None] = (
+    torch.autograd.graph.increment_version if torch.__version__ >= "2.5" else _bump_each
+)
+"""Tells autograd about a write through raw pointers."""
 
 
 def has_plain_storage(tensor: Tensor) -> bool:

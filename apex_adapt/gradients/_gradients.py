@@ -24,8 +24,7 @@ from ..combine._overlap import after_backward
 from ..combine._ranks import Group
 from ..dispatch import _walk
 from ..dispatch._column import ABSENT, Column
-from ..dispatch._router import GradStats, Scale, all_zero, place
-from ..dispatch._runtime import runtime
+from ..dispatch._router import GradStats, Scale, all_zero, launch_of
 from . import _messages, _owners
 from ._buffers import GradBuffers
 from ._combined import Combined, Flats
@@ -109,7 +108,8 @@ class Gradients:
         self._snapshot: Snapshot | None = None  # the model's gradients as we left them, if needed
         self._plain_backward: int | None = None  # the latest pass outside a block, by its id
         self._repeated_skip: Tensor | None = None  # for another step on unchanged gradients
-        self._frozen: list[Tensor] = []
+        self._frozen: list[Tensor] = []  # weights that need a master once they are trainable
+        self._admitted: set[int] = set()  # the ids of the masters that the groups have been given
         self._stats, self._scale = GradStats(), Scale()
         self.buffers = GradBuffers(Rows([], False), self.shared, None, False, False)
         self.refresh()
@@ -144,6 +144,7 @@ class Gradients:
         under_amp = self.policy.device is not None
         frozen = [] if self.policy.admit is None else self.policy.admit(optimizer, groups)
         rows = Rows(lists, finds_masters=under_amp)
+        self._admitted = set(map(id, rows.masters.tensors))
         if under_amp:
             of_model = (weight for group in groups for weight in group["params"])
             self._claims = _owners.claim(
@@ -160,12 +161,15 @@ class Gradients:
         optimizer = self._optimizer()
         if optimizer is None or self.policy.admit is None:
             return
-        *earlier, last = optimizer.param_groups
-        masters = {id(link.master) for link in links_of(last["params"])}
-        if not masters.isdisjoint(map(id, chain.from_iterable(map(_params_of, earlier)))):
+        groups = optimizer.param_groups
+        last = groups[-1]
+        # torch has looked for the weights themselves. Their masters may be there in their place.
+        masters = {id(link.master) for link in links_of(last["params"])} & self._admitted
+        if masters and masters & set(map(id, chain.from_iterable(map(_params_of, groups[:-1])))):
             optimizer.param_groups.pop()
             raise ValueError("some parameters are already in another parameter group")
         self.policy.admit(optimizer, [last])
+        self._admitted.update(map(id, last["params"]))
 
     # A `scale_loss` block.
 
@@ -587,7 +591,5 @@ def release_stepped_grads() -> None:
 def _clip_factor(
     parts: Tensor, order: float, max_norm: float, factor: Tensor | None, *eps: float
 ) -> tuple[Tensor, Tensor]:
-    backend = runtime().backend_for("clip_factor", parts.device)
-    if factor is not None:
-        factor = place(factor, backend, parts.device)
-    return backend.clip_factor(parts, order, max_norm, factor, *eps)
+    launch = launch_of("clip_factor", parts.device)
+    return launch.backend.clip_factor(parts, order, max_norm, launch.place(factor), *eps)

@@ -74,3 +74,19 @@ def test_the_values_of_dicts_are_compared_by_identity():
     assert _walk.hold_same_values(dicts, [first, second, first])
     for other in ([first, first, first], [first, second], [first, second, first, first]):
         assert not _walk.hold_same_values(dicts, other)
+
+
+def test_versions_are_those_that_torch_reports():
+    tensors = [
+        torch.ones(2),
+        torch.nn.Parameter(torch.ones(2)),
+        torch.ones(4)[1:],
+        torch.eye(2).to_sparse(),
+    ]
+    for writes, tensor in enumerate(tensors):
+        for _ in range(100 * writes):
+            tensor.detach().mul_(1)
+    assert _walk.versions(tensors) == [tensor._version for tensor in tensors]
+    assert _walk.versions(tensors)[:3] == [0, 100, 200]
+    with torch.inference_mode(), pytest.raises(RuntimeError, match="Inference tensors"):
+        _walk.versions([torch.ones(1)])
