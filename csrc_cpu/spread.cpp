@@ -15,13 +15,16 @@ namespace {
 void map_pages([[maybe_unused]] Array first, [[maybe_unused]] Array last) {
 #ifdef __linux__
   constexpr int kPopulateWrite = 23;  // not in older headers; Linux before 5.14 just refuses it
-  constexpr uintptr_t kLeastBytes = 1 << 17;
+  constexpr uintptr_t kLeastBytes = 1 << 17, kLeastForHugePages = 1 << 22;
   static const uintptr_t page = sysconf(_SC_PAGESIZE);
   const uintptr_t begin = (reinterpret_cast<uintptr_t>(first.data) + page - 1) & -page;
   const uintptr_t end = reinterpret_cast<uintptr_t>(last.data) & -page;
   if (end < begin + kLeastBytes) return;
   unsigned char resident = 0;  // a heap is trimmed from its end, so the last page tells
   if (mincore(reinterpret_cast<void*>(end - page), page, &resident) || resident & 1) return;
+  if (end - begin >= kLeastForHugePages) {  // All of it is about to be written, so none is wasted.
+    madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+  }
   madvise(reinterpret_cast<void*>(begin), end - begin, kPopulateWrite);
 #endif
 }
