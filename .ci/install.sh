@@ -10,11 +10,16 @@ hadolint scripts/docker/*.Dockerfile
 # The kernels do not depend on the Python, so they are compiled once.
 export CXX="bash '$PWD/tests/scripts/caching_compiler.sh'" OBJECT_CACHE=${OBJECT_CACHE:-$work}
 
-# The CPU image, without a container.
-TORCH_VERSION=$(sed -n 's/^ARG TORCH_VERSION=//p' scripts/docker/cpu.Dockerfile) \
-  bash scripts/docker/install_torch.sh cpu "$work/venv"
-bash scripts/docker/install_apex_adapt.sh cpu "$work/venv"
-PATH=$work/venv/bin:$PATH bash scripts/docker/check.sh cpu
+# Each image's steps, without a container. All take the CPU build of torch, the one that is small.
+TORCH_VERSION=$(sed -n 's/^ARG TORCH_VERSION=//p' scripts/docker/cpu.Dockerfile)
+export TORCH_VERSION
+for device in cpu cuda npu; do
+  bash scripts/docker/install_torch.sh "$device" "$work/venv"
+  TORCH_CUDA_ARCH_LIST=9.0 bash scripts/docker/install_apex_adapt.sh "$device" "$work/venv"
+  PATH=$work/venv/bin:$PATH bash scripts/docker/check.sh "$device"
+  "$work/venv/bin/python" -m pip uninstall --quiet --yes apex-adapt apex
+done
+unset TORCH_VERSION
 
 # The CPU kernels do not depend on torch either, so a test that runs on both takes `reference` only.
 PYTEST_ADDOPTS="-k 'not [cpu and not -cpu'" bash scripts/test_versions.sh 3.8:2.4

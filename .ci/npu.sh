@@ -10,7 +10,7 @@ set_up test
 borrow_into .venv-npu
 .venv-npu/bin/python -m pip install --quiet torch-npu==2.13.0
 
-# The long-term version is only read, to check the names that the backend uses.
+# This copy of the long-term version is read. npu_long_term.sh sets up one that runs.
 [ -d .venv-npu/long-term ] ||
   .venv-npu/bin/python -m pip install --quiet --no-deps --no-compile \
     --target .venv-npu/long-term torch-npu==2.7.1

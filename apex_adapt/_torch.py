@@ -55,9 +55,11 @@ RecordScope = torch._C._profiler.RecordScope
 enter_range = torch._C._autograd._record_function_with_args_enter
 exit_range = torch._C._autograd._record_function_with_args_exit
 is_profiler_enabled = torch._C._autograd._profiler_enabled
+kineto_available = torch._C._autograd.kineto_available
 
 # Modules, tensors and optimizers.
 BatchNorm = batchnorm._BatchNorm
+assert_async = torch._assert_async
 device_constructors = _device._device_constructors
 flatten_dense_tensors = torch._utils._flatten_dense_tensors
 foreach_supported_types: list[list[Any]] = [
@@ -81,6 +83,8 @@ ATTRIBUTES = {
     "Library": ("_destroy",),
     "Module": (
         "_apply",
+        "_backward_hooks",
+        "_backward_pre_hooks",
         "_buffers",
         "_forward_hooks",
         "_forward_pre_hooks",
@@ -99,6 +103,9 @@ ATTRIBUTES = {
         "_delay_all_reduce_params",
         "_passing_sync_batchnorm_handle",
     ),
+    "Reducer": ("_autograd_hook", "_remove_autograd_hooks"),
+    "torch.distributed": ("_register_comm_hook",),
+    "PipelineSchedule": ("_has_backward",),
     "Optimizer": ("_opt_called", "_optimizer_step_post_hooks", "_optimizer_step_pre_hooks"),
     "GradScaler": ("_get_scale_async", "_per_optimizer_states"),
     "torch.autograd.forward_ad": ("_current_level",),

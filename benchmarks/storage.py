@@ -83,7 +83,7 @@ def _save(optimizer: FusedAdamW, file: IO[bytes]) -> None:
 def storage_loss() -> Iterator[Row]:
     """A small transformer's loss with each storage.
 
-    2 layers of width 128 learn the bytes of Python's language reference, in 2,000 steps of 16
+    2 layers of width 96 learn the bytes of Python's language reference, in 2,000 steps of 8
     windows of 64, at O2 in bf16. AdamW has `betas=(0.9, 0.999)`, a clip to 1, and a rate that falls
     linearly from 0.003 to 0. A seed decides the weights and the batches. Each step's column is the
     mean training loss of the 100 steps up to it, over three seeds. The last column is the range of
@@ -92,15 +92,15 @@ def storage_loss() -> Iterator[Row]:
     tokens = tiny_lm.as_bytes(text.read_text(None))
 
     def network() -> nn.Module:
-        return tiny_lm.TinyLM(width=128, layers=2)
+        return tiny_lm.TinyLM(width=96, layers=2)
 
-    return _curves(network, tokens, batch_size=16, lr=3e-3, ends=(100, 300, 600, 1000, 1500, 2000))
+    return _curves(network, tokens, batch_size=8, lr=3e-3, ends=(100, 300, 600, 1000, 1500, 2000))
 
 
 def storage_fine_tune() -> Iterator[Row]:
     """A fine-tune of distilgpt2 with each storage.
 
-    The published weights, on the same text, in 60 steps of 2 windows of 64 tokens, with a rate that
+    The published weights, on the same text, in 40 steps of 2 windows of 64 tokens, with a rate that
     falls from 0.0001. Each step's column is the mean of the 10 steps up to it. The rest is as for
     the small transformer.
     """
@@ -110,7 +110,7 @@ def storage_fine_tune() -> Iterator[Row]:
     tokenizer = AutoTokenizer.from_pretrained(name)
     tokens = torch.tensor(tokenizer(text.read_text(None), verbose=False).input_ids)
     network = partial(AutoModelForCausalLM.from_pretrained, name, use_cache=False)
-    return _curves(network, tokens, batch_size=2, lr=1e-4, ends=(10, 20, 30, 40, 50, 60))
+    return _curves(network, tokens, batch_size=2, lr=1e-4, ends=(10, 20, 30, 40))
 
 
 def _curves(

@@ -23,6 +23,14 @@ def sharded_tensor():
     return tensor.from_local(torch.ones(1), dist.device_mesh.init_device_mesh("cpu", (1,)))
 
 
+def pipeline_schedule():
+    pipelining = pytest.importorskip("torch.distributed.pipelining")
+    if torch.__version__ < "2.7":
+        pytest.skip("the integration needs torch 2.7")
+    stage = pipelining.PipelineStage(nn.Linear(1, 1), 0, 1, torch.device("cpu"))
+    return pipelining.ScheduleGPipe(stage, 1)
+
+
 OWNERS = {
     "Tensor": lambda: torch.ones(1),
     "DTensor": sharded_tensor,
@@ -32,6 +40,8 @@ OWNERS = {
     "Module": nn.Module,
     "OptimizedModule": lambda: torch.compile(nn.Identity(), backend="eager"),
     "DistributedDataParallel": lambda: nn.parallel.DistributedDataParallel(nn.Linear(1, 1)),
+    "Reducer": lambda: dist.Reducer,
+    "PipelineSchedule": pipeline_schedule,
     "Optimizer": stepped_optimizer,
     "GradScaler": lambda: torch.amp.GradScaler("cpu"),
 }

@@ -118,7 +118,9 @@ def standalone(tensor: Tensor) -> Tensor:
         return tensor
     key, start = (tensor.device, tensor.data_ptr(), tensor.nbytes), tensor.storage_offset()
     storage = _slices.get(key)
-    if storage is None:
+    if tensor.numel() == 0:  # torch_npu 2.7.1 refuses an empty slice
+        storage = tensor.new_empty(0).untyped_storage()
+    elif storage is None:
         start *= tensor.element_size()
         storage = _slices[key] = tensor.untyped_storage()[start : start + tensor.nbytes]
     with torch.inference_mode(False):

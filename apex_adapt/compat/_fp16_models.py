@@ -8,6 +8,7 @@ from typing import Any, Sequence, TypeVar
 import torch
 from torch import Tensor, nn
 
+from .. import _torch
 from ..amp._model import _flatten_rnns, _retype
 from ..amp._nested import cast_floats
 from ..dispatch._column import Column
@@ -122,4 +123,4 @@ def _copy(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
 
 
 def _is_affine_batchnorm(module: nn.Module) -> bool:
-    return isinstance(module, nn.modules.batchnorm._BatchNorm) and module.affine
+    return isinstance(module, _torch.BatchNorm) and module.affine

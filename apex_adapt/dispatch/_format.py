@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import yaml
 
+from .. import _torch
 from ._contract import op_names
 from ._layer_contract import layer_families
 from ._registry import backend_names
@@ -65,7 +66,7 @@ def _read_document(root: yaml.Node) -> dict[str, Any]:
 def _read_aten_op(node: yaml.Node) -> str:
     name = text(node)
     if not hasattr(getattr(torch.ops.aten, name, None), "overloads"):
-        names = {op[6:].split(".")[0] for op in torch._C._dispatch_get_all_op_names()}
+        names = {op[6:].split(".")[0] for op in _torch.all_op_names()}
         raise Invalid(node, f"torch has no op {name!r}. {suggest(name, names)}")
     return name
 

@@ -12,6 +12,8 @@ from typing import Any, ContextManager, Dict, Iterable, Iterator
 
 import torch
 
+from .. import _torch
+
 Event = Dict[str, Any]
 
 _OPENING = re.compile(r'(^\s*|"traceEvents"\s*:\s*)\[\s*')
@@ -28,7 +30,7 @@ class Tracing:
         """
         known = torch.profiler.ProfilerActivity
         activities = {known.CPU, getattr(known, device.type.upper(), known.CPU)}
-        if torch._C._autograd.kineto_available():
+        if _torch.kineto_available():
             options = {"record_shapes": True, **_for_export_only()}
             return exported_events(torch.profiler.profile(activities=activities, **options))
         if device.type != "cpu":
@@ -45,7 +47,7 @@ class Tracing:
 
 def _for_export_only() -> dict[str, Any]:
     """Newer torches can leave out their own list of the events, which is slow to make and free."""
-    config: Any = torch._C._profiler._ExperimentalConfig
+    config: Any = _torch.ExperimentalConfig
     return {"experimental_config": config(trace_only=True)} if hasattr(config, "trace_only") else {}
 
 
@@ -87,7 +89,7 @@ def _host_events() -> Iterator[list[Event]]:
         yield events
     origin = profiler.kineto_results.trace_start_ns()
     for event in profiler.kineto_results.events():
-        is_range = event.scope() == torch._C._profiler.RecordScope.USER_SCOPE.value
+        is_range = event.scope() == _torch.RecordScope.USER_SCOPE.value
         args = {
             "Input Dims": event.shapes(),
             "Input type": event.dtypes(),

@@ -31,7 +31,7 @@ def check_values(name: str, values: Tensor, valid: Tensor, rule: str) -> None:
             index = (~valid).nonzero()[0].tolist()
             raise IndexError(f"{name}{index} is {values[tuple(index)].item()}, but must be {rule}")
     elif torch.compiler.is_compiling() or _has_assertion(valid.device.type):
-        torch._assert_async(valid.all(), f"{name} must be {rule}")
+        _torch.assert_async(valid.all(), f"{name} must be {rule}")
     else:  # torch would copy to the host and assert there. An index past the end asserts in place.
         torch.zeros(1, device=valid.device).gather(0, (~valid).any().long().view(1))
 

@@ -10,6 +10,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from .. import _torch
 from ..dispatch._runtime import runtime
 
 
@@ -100,8 +101,8 @@ def statistics_dtype(x: Tensor) -> torch.dtype:
 
 @lru_cache(maxsize=None)
 def _has_kernels(device_type: str) -> bool:
-    key = torch._C._dispatch_key_for_device(device_type)
-    return torch._C._dispatch_has_kernel_for_dispatch_key("aten::batch_norm_stats", key)
+    key = _torch.dispatch_key_for_device(device_type)
+    return _torch.has_kernel_for_dispatch_key("aten::batch_norm_stats", key)
 
 
 def _per_channel(values: Tensor, x: Tensor) -> Tensor:

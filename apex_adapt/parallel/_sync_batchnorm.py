@@ -9,15 +9,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from .. import _torch
 from ..amp import disable_casts
 from ..combine._overlap import stop_overlapping
 from ..combine._ranks import Group, has_group, talking
 from ._batchnorm_steps import statistics_dtype, steps_for
 
 
-class SyncBatchNorm(_BatchNorm):
+class SyncBatchNorm(_torch.BatchNorm):
     """In training, normalizes by the statistics of all the group's batches, of any sizes.
 
     In evaluation, and without a process group, it is torch's batch norm. With `channel_last` the
@@ -149,7 +149,7 @@ def convert_syncbn_model(
 
     The new layers hold the same parameters and buffers, so an existing optimizer stays valid.
     """
-    norms = {id(x): x for x in module.modules() if isinstance(x, _BatchNorm)}
+    norms = {id(x): x for x in module.modules() if isinstance(x, _torch.BatchNorm)}
     for norm in norms.values():
         _require_convertible(norm)
     synced = {key: _synced(norm, process_group, channel_last) for key, norm in norms.items()}
@@ -159,7 +159,7 @@ def convert_syncbn_model(
     return synced.get(id(module), module)
 
 
-def _require_convertible(norm: _BatchNorm) -> None:
+def _require_convertible(norm: _torch.BatchNorm) -> None:
     name = type(norm).__name__
     if isinstance(norm, nn.modules.lazy.LazyModuleMixin):
         raise ValueError(f"{name} has no size yet. Run one forward pass before converting.")
@@ -170,10 +170,10 @@ def _require_convertible(norm: _BatchNorm) -> None:
         )
 
 
-_PLAIN_FORWARDS = (_BatchNorm.forward, nn.SyncBatchNorm.forward, SyncBatchNorm.forward)
+_PLAIN_FORWARDS = (_torch.BatchNorm.forward, nn.SyncBatchNorm.forward, SyncBatchNorm.forward)
 
 
-def _synced(norm: _BatchNorm, group: Group, channel_last: bool) -> SyncBatchNorm:
+def _synced(norm: _torch.BatchNorm, group: Group, channel_last: bool) -> SyncBatchNorm:
     fuse_relu = getattr(norm, "fuse_relu", False)
     synced = SyncBatchNorm(norm.num_features)
     # Its whole state moves over: options, tensors, mode and hooks.

@@ -14,6 +14,8 @@ from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 import torch
 
+from .. import _torch
+
 READS = ("_local_scalar_dense", "nonzero", "equal")
 """The ops by which the host reads a tensor's values."""
 
@@ -100,7 +102,7 @@ def matmul_sizes(batch: int, m: int, n: int, k: int) -> str:
 @lru_cache(maxsize=None)
 def is_wrapper(name: str) -> bool:
     """Whether an aten op only calls others, as `linear` does."""
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    has_kernel = _torch.has_kernel_for_dispatch_key
     return name.startswith("aten::_foreach_") or all(
         has_kernel(op.name(), "CompositeImplicitAutograd") and not has_kernel(op.name(), "CPU")
         for op in _overloads(name)
@@ -123,7 +125,7 @@ def _overloads(name: str) -> Iterator[Any]:
     for overload in packet.overloads() if packet else ():
         op = getattr(packet, overload)
         is_out = any(argument.is_out for argument in op._schema.arguments)
-        if torch._C._dispatch_has_kernel(op.name()) and not is_out:
+        if _torch.has_kernel(op.name()) and not is_out:
             yield op
 
 

@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from .. import _torch
 from ._records import FORWARD, NO_MODULE
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -74,7 +75,7 @@ class Value:
 def is_measurable(x: object) -> bool:
     if not isinstance(x, Tensor) or type(x) not in _PLAIN or x.dtype not in _FLOATS:
         return False
-    lacks_memory = x.is_meta or x.is_nested or torch._C._functorch.is_functorch_wrapped_tensor(x)
+    lacks_memory = x.is_meta or x.is_nested or _torch.is_functorch_wrapped(x)
     return x.layout is torch.strided and not lacks_memory and x.numel() > 0
 
 

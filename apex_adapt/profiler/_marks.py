@@ -12,6 +12,7 @@ from typing import Any, Iterator, NamedTuple
 
 import torch
 
+from .. import _torch
 from ._costs import Cost
 
 PREFIX = "apex_adapt#"
@@ -56,12 +57,12 @@ def begin(meaning: object) -> Any:
         return None
     active.append(meaning)
     # `record_function` takes several times as long, and is itself an op.
-    return torch._C._autograd._record_function_with_args_enter(f"{PREFIX}{len(active) - 1}")
+    return _torch.enter_range(f"{PREFIX}{len(active) - 1}")
 
 
 def end(handle: Any) -> None:
     if handle is not None:
-        torch._C._autograd._record_function_with_args_exit(handle)
+        _torch.exit_range(handle)
 
 
 @contextmanager

@@ -7,14 +7,10 @@ from typing import Any, Callable, Iterator, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import (
-    TorchDispatchMode,
-    _get_current_dispatch_mode,
-    _pop_mode_temporarily,
-)
 from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .. import _torch
 from ..amp._nested import leaves
 from ..dispatch._intercept import intercepted
 from ..dispatch._runtime import runtime
@@ -67,7 +63,7 @@ class _Iteration:
         self.samples: dict[tuple[str, str], Sample] = {}
 
 
-class _Mode(TorchDispatchMode):
+class _Mode(_torch.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, run: Callable[[Any, Any, Any], Any]) -> None:
@@ -116,7 +112,7 @@ class _Watch:
     def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
         if self._follower.in_worker():
             return op(*args, **kwargs)
-        call, task = self._follower.current, torch._C._current_graph_task_id()
+        call, task = self._follower.current, _torch.current_graph_task_id()
         if task >= 0 and call is None:
             site, self._now.has_backward = self._sites.of_backward(task), True
         else:
@@ -146,7 +142,7 @@ class _Watch:
         return outcome
 
     def _enter(self, module: nn.Module, name: str, outermost: bool) -> _Call:
-        outermost = outermost and torch._C._current_graph_task_id() < 0
+        outermost = outermost and _torch.current_graph_task_id() < 0
         if outermost:
             if self._now.has_backward or len(self._now.ledger.values) > _MOST_VALUES:
                 self._settle()
@@ -233,8 +229,8 @@ class _Call(NamedTuple):
 @contextmanager
 def _unwatched() -> Iterator[None]:
     """Any other dispatch mode stays on."""
-    is_ours = isinstance(_get_current_dispatch_mode(), _Mode)
-    without_ours = _pop_mode_temporarily() if is_ours else nullcontext()
+    is_ours = isinstance(_torch.current_dispatch_mode(), _Mode)
+    without_ours = _torch.pop_mode_temporarily() if is_ours else nullcontext()
     with without_ours, _marks.marked(_marks.HIDDEN), torch.no_grad():
         yield
 

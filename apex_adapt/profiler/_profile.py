@@ -14,6 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from .. import _torch
 from ..dispatch._runtime import home_device, runtime
 from ..dispatch._tracing import Event
 from . import _fused, _limits, _marks, _reads, _timeline
@@ -157,7 +158,7 @@ class _Recording:
 
 
 def _refuse_another_profiler(*_: Any, **__: Any) -> None:
-    if _marks.active is not None or torch._C._autograd._profiler_enabled():
+    if _marks.active is not None or _torch.is_profiler_enabled():
         raise RuntimeError(
             "a profiler is already running, and torch allows one. End that first; under "
             "`apex-adapt trace`, turn off the script's own."

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import torch
-
+from .. import _torch
 from ._ledger import Site
 from ._records import BACKWARD
 
@@ -21,7 +20,7 @@ class Sites:
         self._last = Site(phase=BACKWARD)
 
     def note(self, site: Site, task: int) -> None:
-        number = torch._C._autograd._get_sequence_nr() - 1  # a node is made before its op runs
+        number = _torch.next_sequence_number() - 1  # a node is made before its op runs
         if task < 0:
             self._forward.setdefault(number, site)
         else:
@@ -29,7 +28,7 @@ class Sites:
 
     def of_backward(self, task: int) -> Site:
         """AccumulateGrad has no number, and runs straight after the node that feeds it."""
-        node = torch._C._current_autograd_node()
+        node = _torch.current_autograd_node()
         number = -1 if node is None else node._sequence_nr()
         made_in, site = self._recomputed.get(number, (task, None))
         if made_in == task:

@@ -23,7 +23,7 @@ def tied_model(level, **options):
     return model
 
 
-def assert_saves_whole(model, folder):
+def assert_saves_whole(model, folder, torch_save_keeps_ties=True):
     expected = {name: x.cpu().clone() for name, x in model.state_dict().items()}
 
     def check(loaded):
@@ -33,9 +33,10 @@ def assert_saves_whole(model, folder):
     torch.save(model.state_dict(), folder / "model.pt")
     loaded = torch.load(folder / "model.pt", map_location="cpu", weights_only=True)
     check(loaded)
-    storages = {x.untyped_storage().data_ptr() for x in loaded.values()}
-    assert len(storages) == len(expected) - 1
-    assert loaded["0.weight"].data_ptr() == loaded["1.weight"].data_ptr()
+    if torch_save_keeps_ties:
+        storages = {x.untyped_storage().data_ptr() for x in loaded.values()}
+        assert len(storages) == len(expected) - 1
+        assert loaded["0.weight"].data_ptr() == loaded["1.weight"].data_ptr()
 
     save_model(model, folder / "model.safetensors")
     loaded = load_file(folder / "model.safetensors")

@@ -7,10 +7,10 @@ import torch_npu
 from torch import nn
 
 import apex_adapt
-from apex_adapt import parallel
+from apex_adapt import optimizers, parallel
 from tests.backends.npu.on_device.twins import first_generation_only, later_generations_only
 from tests.parallel.test_sync_batchnorm import compare
-from tests.training import backward, build, initialize
+from tests.training import backward, initialize
 
 NZ = 29  # FRACTAL_NZ
 
@@ -34,7 +34,7 @@ def test_a_weight_in_a_private_format_is_broadcast_and_averaged(rank, how, opt_l
     """A 910A gives such a format to every convolution's weight."""
     model = nn.ParameterList(torch.full(shape, rank + 1.0) for shape in [(5, 7), (3,)]).npu()
     model[0].data = torch_npu.npu_format_cast(model[0].data, NZ)
-    optimizer = build("FusedSGD", model.parameters(), lr=1, momentum=0, weight_decay=0)
+    optimizer = optimizers.FusedSGD(model.parameters(), lr=1)
     initialize(model, optimizer, opt_level=opt_level, loss_scale=8, combine_ddp=how != "Reducer")
     reducer = parallel.Reducer(model) if how == "Reducer" else None
     for _ in range(2):

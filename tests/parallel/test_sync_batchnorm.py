@@ -119,7 +119,9 @@ def test_a_converted_network_trains_as_one_process_does(rank, opt_level):
     def network():
         torch.manual_seed(0)
         layers = nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.Tanh(), nn.Conv2d(4, 1, 1)
-        model = nn.Sequential(*layers).to(apex_adapt.device(), memory_format=torch.channels_last)
+        model = nn.Sequential(*layers).to(apex_adapt.device())
+        if apex_adapt.device().type != "npu":  # which has no channels-last format
+            model.to(memory_format=torch.channels_last)
         return model, build("FusedSGD", model.parameters())
 
     (model, optimizer), (whole, oracle) = network(), network()

@@ -59,6 +59,7 @@ class TorchLayerNorm(_FusedNorm):
 
 class TorchRMSNorm(_FusedNorm):
     _facts = ("_widens_eps",)
+    _widens_eps: bool
 
     def _normalize(self: Any, x: Tensor) -> Tensor:
         dtype, eps = _dtype_of(F.rms_norm, x, self.weight), self.eps

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ... import _torch
 from ...dispatch._runtime import runtime
 from .. import _marks
 from .._reads import callers
@@ -62,7 +63,7 @@ class _Mode(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         name = getattr(function, "__name__", "")
-        is_overload = isinstance(function, torch._ops.OpOverload)  # as amp's own kernels call
+        is_overload = isinstance(function, _torch.OpOverload)  # as amp's own kernels call
         if name in _UNMARKED or is_overload or _is_internal(name) or torch.compiler.is_compiling():
             return function(*args, **(kwargs or {}))
         return _call(_owner(function, name), name, function, args, kwargs or {})
@@ -80,7 +81,7 @@ def _owner(function: Any, name: str) -> str:
 
 def _call(owner: str, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     stack = list(callers())[::-1]
-    with torch._C.DisableTorchFunction():
+    with _torch.DisableTorchFunction():
         named = [*(("", value) for value in args), *kwargs.items()]
         marker = {"mod": owner, "op": name, "args": [_argument(*pair) for pair in named]}
     labels: list[dict[str, Any]] = [{"traceMarker": stack}]

@@ -1,6 +1,7 @@
 """The separate Python that has torch_npu, which `.ci/npu.sh` sets up."""
 
 import os
+import re
 
 import pytest
 
@@ -8,7 +9,8 @@ from tests.training import ROOT, run_python
 
 VENV = ROOT / ".venv-npu"
 PYTHON = VENV / "bin" / "python"
-LONG_TERM = VENV / "long-term" / "torch_npu"  # version 2.7.1, to be read and never imported
+LONG_TERM = VENV / "long-term" / "torch_npu"  # version 2.7.1, for reading
+LONG_TERM_PYTHON = ROOT / ".venv-npu-lts" / "bin" / "python"  # which runs that version
 EXTENSION = ROOT / "build" / "npu"  # built apart, so that the checkout is tested without it too
 
 needs_torch_npu = pytest.mark.skipif(
@@ -17,6 +19,14 @@ needs_torch_npu = pytest.mark.skipif(
 )
 
 
-def simulate(chip, *args, env=None):
+def simulate(chip, *args, env=None, python=PYTHON):
     """Returns what a new process prints on the simulated `chip`."""
-    return run_python("-m", "tests.backends.npu.simulator", chip, *args, env=env, python=PYTHON)
+    return run_python("-m", "tests.backends.npu.simulator", chip, *args, env=env, python=python)
+
+
+def count_passed(chip, *args, **how):
+    """Runs pytest on the simulated `chip`, and fails if a test does."""
+    options = ["-q", "--tb=short", "-p", "no:cacheprovider"]
+    return int(
+        re.search(r"(\d+) passed", simulate(chip, "-m", "pytest", *options, *args, **how))[1]
+    )

@@ -8,28 +8,27 @@ import pytest
 
 from apex_adapt.dispatch._profile import load_profile
 from apex_adapt.dispatch._registry import shipped_profiles
-from tests.backends.npu.environment import PYTHON, needs_torch_npu, simulate
+from tests.backends.npu.environment import PYTHON, count_passed, needs_torch_npu, simulate
 from tests.training import ROOT
 
 SATURATION = {"INF_NAN_MODE_FORCE_DISABLE": "1"}
+SLOW = pytest.mark.exhaustive
 
 
 @needs_torch_npu
 @pytest.mark.parametrize(
     ("chip", "env", "selection", "at_least"),
     [
-        ("a2", {}, "", 265),
-        ("a3", {}, "not long_term and not conforms", 20),
-        ("950", {}, "not long_term and not many_rows", 255),
-        ("910a", {}, "", 180),
-        ("a2", SATURATION, "overflow or register or idle", 25),
+        pytest.param("a2", {}, "not long_term and not conforms", 250, id="a2"),
+        pytest.param("a2", SATURATION, "overflow or register or idle", 25, id="saturating-a2"),
+        pytest.param("a2", {}, "long_term or conforms", 350, marks=SLOW, id="a2-conformance"),
+        pytest.param("a3", {}, "not long_term and not conforms", 250, marks=SLOW, id="a3"),
+        pytest.param("950", {}, "not long_term and not many_rows", 600, marks=SLOW, id="950"),
+        pytest.param("910a", {}, "", 400, marks=SLOW, id="910a"),
     ],
-    ids=["a2", "a3", "950", "910a", "saturating-a2"],
 )
 def test_the_device_tests_pass(chip, env, selection, at_least):
-    options = ["-q", "--tb=short", "-p", "no:cacheprovider", "-k", selection]
-    output = simulate(chip, "-m", "pytest", "tests/backends/npu/on_device", *options, env=env)
-    assert int(re.search(r"(\d+) passed", output)[1]) >= at_least
+    assert count_passed(chip, "tests/backends/npu/on_device", "-k", selection, env=env) >= at_least
 
 
 @pytest.mark.parametrize(
@@ -66,6 +65,7 @@ def test_an_unknown_chip_gets_one_message(chip, message):
 
 
 @needs_torch_npu
+@SLOW
 def test_the_script_for_real_hardware_writes_a_report(tmp_path):
     python = tmp_path / "bin" / "python"
     python.parent.mkdir()

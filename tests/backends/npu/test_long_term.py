@@ -1,9 +1,18 @@
-"""What the backend uses of torch_npu is in version 2.7.1 too. That one is read, not run."""
+"""torch_npu's long-term version, 2.7.1: the device tests on it, and the names that it has."""
 
 import ast
 import re
 
-from tests.backends.npu.environment import LONG_TERM, VENV, needs_torch_npu
+import pytest
+
+from tests.backends.cuda.tools import skip_for
+from tests.backends.npu.environment import (
+    LONG_TERM,
+    LONG_TERM_PYTHON,
+    VENV,
+    count_passed,
+    needs_torch_npu,
+)
 from tests.training import ROOT
 
 pytestmark = needs_torch_npu
@@ -16,6 +25,15 @@ def defined_in(module):
     imports = [node for node in tree.body if isinstance(node, ast.ImportFrom)]
     functions = {node.name for node in tree.body if isinstance(node, ast.FunctionDef)}
     return functions | {alias.name for node in imports for alias in node.names}
+
+
+@pytest.mark.exhaustive
+def test_the_device_tests_and_the_portable_ops_pass_on_it():
+    """The extension is built against the current version alone, so its tests are left out."""
+    skip_for(not LONG_TERM_PYTHON.exists() and "needs `bash .ci/npu_long_term.sh`")
+    tests = "tests/backends/npu/on_device", "tests/compat/npu_ops"
+    selection = "not (many_rows or TestRepoint or with_its_padding or long_term)"
+    assert count_passed("a2", *tests, "-k", selection, python=LONG_TERM_PYTHON) >= 750
 
 
 def test_the_backend_reaches_torch_npu_only_in_the_ways_checked_here():

@@ -106,7 +106,8 @@ class SimulatedDevice(TorchDispatchMode):
         host = {key: _to_host(value, copy=True) for key, value in given.items()}
         collectives.run_on_host(op, host)
         result = op(**given)
-        for target, source in zip(leaves(*given.values()), leaves(*host.values())):
+        # An output comes before the input, and may be a part of it.
+        for target, source in reversed(list(zip(leaves(*given.values()), leaves(*host.values())))):
             if torch.is_tensor(target):
                 _to_host(target).copy_(source)
         return result
