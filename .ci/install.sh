@@ -22,4 +22,5 @@ done
 unset TORCH_VERSION
 
 # The CPU kernels do not depend on torch either, so a test that runs on both takes `reference` only.
+export APEX_ADAPT_TESTS="amp combine conformance dispatch gradients layers optimizers storage"
 PYTEST_ADDOPTS="-k 'not [cpu and not -cpu'" bash scripts/test_versions.sh 3.8:2.4

@@ -6,7 +6,9 @@ ROOT=$(CDPATH='' cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 # shellcheck source=scripts/interpreters.sh
 source "$ROOT/scripts/interpreters.sh"
 
-CORE_TESTS=(tests/{amp,combine,conformance,dispatch,layers,optimizers})
+# By default, those of every part that reaches into torch.
+read -ra TESTS <<<"${APEX_ADAPT_TESTS:-amp combine compat conformance dispatch gradients layers \
+  optimizers parallel profiler sparsity storage test_torch_names.py}"
 RANGE=("${SUPPORTED_PYTHONS[@]}")
 RANGE[0]+=:2.4 RANGE[-1]+=:newest
 
@@ -68,7 +70,7 @@ check_pair() {
   # Beside the tests there is no source, so they can only import what was installed.
   cp -r "$ROOT"/{tests,examples,benchmarks,docs,pyproject.toml} .
   # Tests that need further packages skip.
-  CI='' "$python" -m pytest -q -m "not install" "${CORE_TESTS[@]}" | tee log
+  CI='' "$python" -m pytest -q -m "not install" "${TESTS[@]/#/tests/}" | tee log
   "$python" -c 'import platform, torch
 print(f"Python {platform.python_version()}, torch {torch.__version__}: ", end="")' >result
   tail -n 1 log >>result

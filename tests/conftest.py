@@ -20,9 +20,12 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     if not os.environ.get("APEX_ADAPT_TEST_EXHAUSTIVE"):
-        slow = [item for item in items if item.get_closest_marker("exhaustive")]
-        config.hook.pytest_deselected(items=slow)
-        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+        config.hook.pytest_deselected(items=list(filter(is_slow, items)))
+        items[:] = [item for item in items if not is_slow(item)]
+
+
+def is_slow(item):
+    return item.get_closest_marker("exhaustive") or item.get_closest_marker("install")
 
 
 @pytest.fixture(autouse=True)

@@ -145,6 +145,9 @@ class _MultiheadAttn(nn.Module):
 class SelfMultiheadAttn(_MultiheadAttn):
     """Attention of a sequence to itself. `forward` reads `query` alone.
 
+    `embed_dim` is split among `num_heads`. `dropout` applies to the attention weights, and `bias`
+    gives the projections one.
+
     `include_norm_add` makes it `query + dropout(attention(LayerNorm(query)))`; `impl` only chooses
     that norm's keys in the state dict. `separate_qkv_params` keeps three weights in place of one.
     With `mask_additive`, `key_padding_mask` holds floats that are added to the scores.

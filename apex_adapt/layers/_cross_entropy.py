@@ -21,7 +21,8 @@ def softmax_cross_entropy(
 ) -> Tensor:
     """`F.cross_entropy` of logits [rows, classes], unreduced, and in fp32 for 16-bit logits too.
 
-    A row whose label is `padding_idx` has no loss and no gradient.
+    A row whose entry in `labels` is `padding_idx` has no loss and no gradient. `smoothing` is the
+    share of the target that is spread evenly over the classes.
     """
     check_cross_entropy(logits, labels, smoothing)
     return cross_entropy(logits, labels, smoothing, padding_idx)[0]

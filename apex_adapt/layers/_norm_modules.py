@@ -49,7 +49,16 @@ class _Norm(nn.Module):
 
 
 class FusedLayerNorm(_Norm):
-    """`nn.LayerNorm` in one kernel each way. See `fused_layer_norm_affine`."""
+    """`nn.LayerNorm` in one kernel each way.
+
+    Args:
+        normalized_shape: the trailing dimensions that are normalized together.
+        eps: is added to the variance.
+        elementwise_affine: whether there are a weight and a bias.
+        memory_efficient: keep the result for backward in place of the input. The gradients are
+            then inexact where a weight is tiny.
+        device, dtype: of the parameters.
+    """
 
     _parameter_names = ("weight", "bias")
     bias: Tensor | None
@@ -60,7 +69,7 @@ class FusedLayerNorm(_Norm):
 
 
 class FusedRMSNorm(_Norm):
-    """`nn.RMSNorm` in one kernel each way. See `fused_rms_norm_affine`.
+    """`nn.RMSNorm` in one kernel each way. It takes the arguments of `FusedLayerNorm`.
 
     With an `offset`, it scales by offset + weight, and the weight starts at 1 - offset.
     """

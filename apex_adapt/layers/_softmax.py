@@ -19,6 +19,8 @@ _MASK_DTYPES = (torch.bool, torch.uint8)
 
 
 class AttnMaskType(enum.Enum):
+    """`padding` hides only what the mask says. `causal` also hides each query's future."""
+
     padding = 1
     causal = 2
 
@@ -50,7 +52,9 @@ class FusedScaleMaskSoftmax(nn.Module):
     """Attention's scale, mask and softmax, at any size and in any dtype.
 
     A bool or uint8 mask goes to the kernel. `mask_func(scores, mask)` is called for any other mask,
-    and for all of them if `scaled_masked_softmax_fusion` is off.
+    and for all of them if `scaled_masked_softmax_fusion` is off. `attn_mask_type` is
+    `AttnMaskType.padding` or `.causal`, and `scale` multiplies the scores. `input_in_fp16`,
+    `input_in_bf16` and `softmax_in_fp32` say whether that unfused path widens the scores.
     """
 
     def __init__(

@@ -108,21 +108,7 @@ class NpuFusedAdam(_TorchLikeAdam):
 
 
 class FusedAdamW(_TorchLikeAdam):
-    """`torch.optim.AdamW`'s rule, arguments and defaults.
-
-    Args:
-        maximize: follow the gradient up rather than down.
-        foreach, fused: they choose among torch's implementations, which give one result. This
-            class has a single implementation, so any value will do.
-        capturable: each group's `lr` is a tensor on the device, so that it can change between
-            replays of a captured step.
-        differentiable: refused if true.
-        master_weights: keep an fp32 master of each 16-bit parameter.
-    """
-
-    _attributes = ("capturable",)
-    _unsupported = ()
-    _decoupled = True
+    """`torch.optim.AdamW`'s rule, arguments and defaults."""
 
     def __init__(
         self,

@@ -7,11 +7,17 @@ from typing import Any, ClassVar
 
 from . import _ranges
 from ._engine import FusedOptimizer, steps_on_engine
+from ._help import with_arguments
 
 
 class BuiltInOptimizer(FusedOptimizer):
     _unsupported: ClassVar[tuple[str, ...]] = ("amsgrad", "maximize")
     """Keys of torch's groups that the rule would have to ignore."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.__module__.startswith(f"{__package__}."):
+            cls.__doc__ = with_arguments(cls)
 
     def check_group(self, group: dict[str, Any]) -> None:
         super().check_group(group)

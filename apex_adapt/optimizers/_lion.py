@@ -37,13 +37,9 @@ class FusedLion(BuiltInOptimizer):
     """Lion, with the defaults and the state dict of `lion_pytorch.Lion`.
 
     Args:
-        params: parameters, or groups of them.
         lr: how far each weight moves in a step. It is usually 3 to 10 times below AdamW's.
         betas: the momentum's share in the step's direction, and in the next momentum.
         weight_decay: each step shrinks the weights by `lr * weight_decay`.
-        maximize: follow the gradient up rather than down.
-        master_weights: keep an fp32 master of each 16-bit parameter.
-        storage: "fp32", "16bit", "8bit" or a `Storage`: how many bits the state has.
     """
 
     rule = with_kernels(Rule("lion", ("exp_avg",), update=lion, squares=(), examples=_EXAMPLES))

@@ -83,7 +83,6 @@ class FusedMuon(BuiltInOptimizer):
     instead a stack of matrices in its last two dimensions, as the experts of a layer are.
 
     Args:
-        params: parameters, or groups of them.
         lr: the learning rate, before `adjust_lr_fn`.
         weight_decay: each step shrinks the weights by `lr * weight_decay`.
         momentum: the decay of the average of the gradients.
@@ -97,8 +96,6 @@ class FusedMuon(BuiltInOptimizer):
         ns_dtype: the dtype of the iteration. By default it is bf16 where that is fast, else fp32.
         process_group: ranks with equal weights and gradients, as under DDP, which then share out
             the matrices. Under amp or FSDP2 they are found without it.
-        master_weights: keep an fp32 master of each 16-bit parameter.
-        storage: "fp32", "16bit", "8bit" or a `Storage`: the bits of the masters and the moments.
     """
 
     rule = Rule("muon", ("momentum_buffer",), update=muon, whole_tensor=True, squares=())

@@ -79,6 +79,8 @@ class FusedSGD(BuiltInOptimizer):
 
 
 class NpuFusedSGD(FusedSGD):
+    """`torch.optim.SGD`'s rule, with the arguments that Ascend's apex has."""
+
     is_npu_fused_optimizer = True
 
     def __init__(

@@ -66,6 +66,7 @@ def compare_with_scalar(family, folder, cxx, isa, flags, link_flags=(), launcher
 
 @pytest.mark.skipif("avx2" not in CPU.instruction_sets, reason="needs AVX2")
 @each_family
+@pytest.mark.exhaustive
 def test_the_16_lane_kernels_agree_with_the_scalar_ones(family, tmp_path):
     """This checks the AVX-512 source on any x86 processor, but not the instructions themselves."""
     stand_in = ["-mavx2", "-mf16c", "-isystem", str(Path(__file__).with_name("wide_on_avx2"))]
@@ -78,5 +79,6 @@ def test_the_16_lane_kernels_agree_with_the_scalar_ones(family, tmp_path):
     reason="needs g++-aarch64-linux-gnu and qemu-user",
 )
 @each_family
+@pytest.mark.exhaustive
 def test_the_neon_kernels_agree_with_the_scalar_ones_under_qemu(family, tmp_path):
     compare_with_scalar(family, tmp_path, [ARM], "neon", [], ["-static"], ["qemu-aarch64"])

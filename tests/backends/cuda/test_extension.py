@@ -19,6 +19,8 @@ from tests.backends.cuda.emulator import load_extension
 from tests.backends.cuda.tools import skip_for
 from tests.training import run_python
 
+pytestmark = pytest.mark.exhaustive
+
 # For each hot kernel: its 128-bit loads and stores, as the widest columns of all its layouts times
 # its depth; and the registers that let 1024 threads, or 768 of an update, share a multiprocessor.
 HOT_KERNELS = {

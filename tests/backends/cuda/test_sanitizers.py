@@ -15,6 +15,7 @@ PLANTED = "tests/backends/cuda/planted_bugs.cu"
 
 
 @pytest.mark.parametrize("sanitizer", ["address", "thread"])
+@pytest.mark.exhaustive
 def test_the_kernels_are_clean(sanitizer, write_profile):
     skip_for(build.missing(sanitizer))
     emulator = ["-m", "tests.backends.cuda.emulator", "--sanitize", sanitizer]

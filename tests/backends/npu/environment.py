@@ -27,6 +27,5 @@ def simulate(chip, *args, env=None, python=PYTHON):
 def count_passed(chip, *args, **how):
     """Runs pytest on the simulated `chip`, and fails if a test does."""
     options = ["-q", "--tb=short", "-p", "no:cacheprovider"]
-    return int(
-        re.search(r"(\d+) passed", simulate(chip, "-m", "pytest", *options, *args, **how))[1]
-    )
+    output = simulate(chip, "-m", "pytest", *options, *args, **how)
+    return int(re.search(r"(\d+) passed", output)[1])

@@ -1,0 +1,135 @@
+"""Writes docs/performance.md, its plots and the README's headline, from the recorded runs."""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+from typing import Any, Iterator, Mapping, Sequence
+
+from apex_adapt._bench.rows import formatted
+
+from .results import FOLDER
+
+ROOT = Path(__file__).parent.parent
+PAGE, README = ROOT / "docs/performance.md", ROOT / "README.md"
+
+SECTIONS = {
+    "Whole steps": """whole_step whole_step_bf16 whole_step_small_vocabulary whole_step_billion
+        real_model against_fp32 trainers long_run""",
+    "The update": "large gpt2 small step billion python_calls scaling",
+    "Narrow state": "narrow storage_peer storage_memory",
+    "Loss curves": "storage_loss storage_fine_tune muon_loss",
+    "Optimizers": "rules_large rules_small rules_memory muon weight_ema",
+    "Layers": """head_loss layers_compiled layers layer_calls cross_entropy_memory contrib_kernels
+        compositions""",
+    "Many devices": "averaging sharding",
+    "Other tools": "overhead large_report dropin zoo_names",
+}
+PLOTS = {
+    "Whole steps": "![The time and the memory of a whole step](whole_step.png)",
+    "Loss curves": "![Training loss with each storage, and with Muon](loss_curves.png)",
+}
+
+INTRODUCTION = """\
+# Performance
+
+<!-- `python -m benchmarks.report` writes this page from benchmarks/recorded. Do not edit it. -->
+
+`apex-adapt bench` times the update on your own machine. `python -m benchmarks NAME` repeats a table
+of this page, and needs `pip install ".[benchmarks]"`. Some also need
+`pip install --no-deps -r benchmarks/peers.txt`.
+
+Unless a table says otherwise, the contenders take turns in one run, on an idle machine with the
+default allocator, and each time is a median. A column that is marked (x) is a speed, as a multiple
+of the peer's. One that is marked (x ours) is the peer's time, as a multiple of ours. The CPU is a
+virtual machine on a shared host, so its times vary by up to a half between runs, and its ratios by
+a tenth or two.
+
+The H100's figures are those of version 0.1, since today's code has not run on a GPU. No NPU has
+been timed, so [its page](ascend.md#a-step) counts launches and syncs instead.
+"""
+
+_HEADLINE = re.compile(r"(<!-- The headline is .*? -->\n).*?(<!-- The headline ends)", re.DOTALL)
+
+Run = Mapping[str, Any]
+
+
+def load(name: str, device: str = "cpu") -> Run:
+    return json.loads((FOLDER / device / f"{name}.json").read_text())
+
+
+def figures_of(name: str) -> dict[str, Mapping[str, Any]]:
+    return {row["case"]: row["figures"] for row in load(name)["rows"]}
+
+
+def page() -> str:
+    parts = [INTRODUCTION.rstrip()]
+    for section, names in SECTIONS.items():
+        parts += [f"## {section}", *([PLOTS[section]] if section in PLOTS else [])]
+        for name in names.split():
+            for path in sorted(FOLDER.glob(f"*/{name}.json")):
+                parts += _described(name, load(name, path.parent.name), path.parent.name)
+    return "\n\n".join(parts) + "\n"
+
+
+def _described(name: str, run: Run, device: str) -> Iterator[str]:
+    yield f"### {run['title']}" + ("" if device == "cpu" else f", on an {run['machine']['device']}")
+    if run["method"]:
+        yield run["method"]
+    columns = list(dict.fromkeys(column for row in run["rows"] for column in row["figures"]))
+    rows = [[row["case"], *(row["figures"].get(x, "") for x in columns)] for row in run["rows"]]
+    yield _table(["", *columns], rows)
+    yield f"`{name}`, on {_machine(run)}."
+
+
+def _machine(run: Run) -> str:
+    machine = run["machine"]
+    if "threads" not in machine or "isa=" not in machine["device"]:
+        return f"an {machine['device']}, with torch {machine['torch']}"
+    threads = f"{machine['threads']} thread" + "s" * (machine["threads"] > 1)
+    instructions = machine["device"].rpartition("isa=")[2].rstrip(")")
+    return f"{threads} of an {machine['processor']} ({instructions}), with torch {machine['torch']}"
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
+    lines = [header, ["---"] * len(header), *(list(map(formatted, row)) for row in rows)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def headline() -> str:
+    """The whole step in fp32 and in bf16, each beside stock PyTorch in that precision."""
+    fp32, bf16 = figures_of("whole_step"), figures_of("whole_step_bf16")
+    chosen = {
+        "fp32, with `fuse_layers` and `FusedAdam`": fp32["apex-adapt"],
+        "fp32, stock PyTorch under `torch.compile`": fp32["torch.compile"],
+        "bf16, as in the example, against autocast": bf16['apex-adapt, O2 and storage="8bit"'],
+    }
+    rows = []
+    for case, figures in chosen.items():
+        speed, memory = figures["Speed (times stock's)"], figures["Memory (% of stock's)"]
+        rows.append([case, f"{speed:.2f}x", f"{memory:.0f}%"])
+    header = ["A whole training step", "Speed, against eager PyTorch", "Its memory, likewise"]
+    conditions = (
+        "The model is a Llama of 4 layers and width 256, with a vocabulary of 49,152, on 4 x 512\n"
+        "tokens. Memory is the peak above the weights. These are a CPU's figures:\n"
+        f"{_machine(load('whole_step'))}."
+    )
+    return f"\n{_table(header, rows)}\n\n{conditions}\n\n"
+
+
+def readme() -> str:
+    return _HEADLINE.sub(lambda found: found[1] + headline() + found[2], README.read_text())
+
+
+def main() -> None:
+    from . import plots
+
+    PAGE.write_text(page())
+    README.write_text(readme())
+    plots.whole_steps(figures_of, PAGE.with_name("whole_step.png"))
+    plots.loss_curves(figures_of, PAGE.with_name("loss_curves.png"))
+
+
+if __name__ == "__main__":
+    main()
