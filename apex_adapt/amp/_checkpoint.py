@@ -10,7 +10,7 @@ from collections import OrderedDict
 from typing import Any, Mapping
 
 from ._options import checked_scale
-from ._state import Call, _amp_state
+from ._state import Setup, _amp_state
 
 _KEY = re.compile(r"(?:earlier(?P<age>\d+)_)?loss_scaler(?P<loss_id>\d+)$")
 
@@ -22,9 +22,9 @@ def state_dict(destination: dict[str, Any] | None = None) -> dict[str, Any]:
     `loss_scaler0`, ... The others follow, as `earlier1_loss_scaler0`, ...
     """
     saved = OrderedDict() if destination is None else destination
-    for age, call in enumerate(_saved_calls()):
+    for age, setup in enumerate(_saved_calls()):
         prefix = f"earlier{age}_" if age else ""
-        for index, scaler in enumerate(call.scalers):
+        for index, scaler in enumerate(setup.scalers):
             saved[f"{prefix}loss_scaler{index}"] = scaler.state_dict()
     return saved
 
@@ -65,16 +65,16 @@ def apply_loaded() -> None:
     """Pairs the saved calls with the present ones, newest with newest, and scalers by `loss_id`."""
     if not _amp_state.loaded:
         return
-    calls = _saved_calls()
-    is_final = len(calls) >= len(_amp_state.loaded)  # otherwise a later call will shift the pairs
-    for call, entries in zip(calls, _amp_state.loaded):
-        if is_final and set(entries) != set(range(len(call.scalers))):
+    setups = _saved_calls()
+    is_final = len(setups) >= len(_amp_state.loaded)  # otherwise a later call will shift the pairs
+    for setup, entries in zip(setups, _amp_state.loaded):
+        if is_final and set(entries) != set(range(len(setup.scalers))):
             warnings.warn(
                 f"the amp state has {len(entries)} loss scalers, but num_losses is "
-                f"{len(call.scalers)}; only those that both have were loaded",
+                f"{len(setup.scalers)}; only those that both have were loaded",
                 stacklevel=3,
             )
-        for loss_id, scaler in enumerate(call.scalers):
+        for loss_id, scaler in enumerate(setup.scalers):
             entry = entries.get(loss_id)
             if entry is None:
                 continue
@@ -89,10 +89,10 @@ def apply_loaded() -> None:
                 )
 
 
-def _saved_calls() -> list[Call]:
-    if len(_amp_state.calls) > 1:
+def _saved_calls() -> list[Setup]:
+    if len(_amp_state.setups) > 1:
         gc.collect()  # so that which optimizers count as alive does not depend on its timing
-    return _amp_state.training_calls()
+    return _amp_state.training_setups()
 
 
 def _checked(key: str, entry: Any) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from . import _casts, _checkpoint, _compiler, _dcp, _ddp, _functions, _model, _o
 from ._combine_ddp import AVERAGED_TWICE, forget_equal, start_equal
 from ._options import Options, resolve
 from ._scaler import LossScaler
-from ._state import Call, _amp_state
+from ._state import Setup, _amp_state
 
 
 def initialize(
@@ -121,26 +121,26 @@ def initialize(
     # A refusal has left everything as it was, and nothing is refused from here on.
     if profile is not None:
         _amp_state.replaced_runtime.append(activate(chosen))
-    call = _call_for(all_optimizers, options, chosen.on(device), device)
+    setup = _setup_for(all_optimizers, options, chosen.on(device), device)
     trained = {id(p) for o in all_optimizers for group in o.param_groups for p in group["params"]}
     for model in all_models:
         _model.prepare(model, options, trained if options.master_weights and trained else None)
-        call.models.add(model)
+        setup.models.add(model)
     for wrapper in wrappers:
         _ddp.rebuild(wrapper)
     _ddp.watch_for_wrappers()
     for optimizer in all_optimizers:
         gradients = _optimizer.gradients_of(optimizer)
         if gradients is None:
-            _optimizer.attach(optimizer, call)
+            _optimizer.attach(optimizer, setup)
         elif to_cast and gradients.policy.admit:  # The weights that were just cast need masters.
             gradients.policy.admit(optimizer, optimizer.param_groups)
 
     _amp_state.disabled, _amp_state.verbosity = False, given.get("verbosity", 1)
-    _make_newest(call)
+    _make_newest(setup)
     _checkpoint.apply_loaded()
     if _amp_state.verbosity and not (has_peers() and dist.get_rank()):
-        print(_summary(call))
+        print(_summary(setup))
     return result
 
 
@@ -151,8 +151,8 @@ def reset() -> None:
     parameters and methods back, and keep their state; their gradients are cleared. O1's casts,
     registered functions and a `profile=` argument stop applying.
     """
-    for call in _amp_state.calls:
-        for optimizer in list(call.optimizers):
+    for setup in _amp_state.setups:
+        for optimizer in list(setup.optimizers):
             _optimizer.detach(optimizer)
     wrappers = _ddp.wrappers_of(_model.cast_tensors())
     _model.restore_all()
@@ -191,7 +191,7 @@ def _start_equal(models: list[nn.Module], optimizers: list[Optimizer]) -> None:
 
 
 def _warn_if_half_dtype_changes(options: Options) -> None:
-    earlier = (call.options for call in _amp_state.calls if call.optimizers)
+    earlier = (setup.options for setup in _amp_state.setups if setup.optimizers)
     other = {o.half_dtype for o in earlier if o.patch_torch_functions} - {options.half_dtype}
     if options.patch_torch_functions and other:
         warnings.warn(
@@ -201,34 +201,34 @@ def _warn_if_half_dtype_changes(options: Options) -> None:
         )
 
 
-def _call_for(
+def _setup_for(
     optimizers: list[Optimizer], options: Options, chosen: Runtime, device: torch.device
-) -> Call:
+) -> Setup:
     """Optimizers that have all been here before carry on with their scalers."""
-    theirs = set(map(_optimizer.call_of, optimizers))
-    if len(theirs) == 1 and (call := theirs.pop()):
-        return call
+    theirs = set(map(_optimizer.setup_of, optimizers))
+    if len(theirs) == 1 and (setup := theirs.pop()):
+        return setup
     scalers = [
         LossScaler(loss_id, options, chosen, device) for loss_id in range(options.num_losses)
     ]
     if chosen.saturates:  # an overflow from before now is none of this run's
         chosen.backend.take_overflow_status(torch.zeros_like(scalers[0].found_inf))
-    return Call(options, chosen, device, scalers)
+    return Setup(options, chosen, device, scalers)
 
 
-def _make_newest(call: Call) -> None:
-    earlier = [other for other in _amp_state.calls if other is not call]
-    if not call.options.patch_torch_functions and any(
+def _make_newest(setup: Setup) -> None:
+    earlier = [other for other in _amp_state.setups if other is not setup]
+    if not setup.options.patch_torch_functions and any(
         c.options.patch_torch_functions for c in earlier
     ):
         gc.collect()  # O1's casts must not outlive the models that asked for them
-    _amp_state.calls = [call, *(other for other in earlier if other.models or other.optimizers)]
+    _amp_state.setups = [setup, *(other for other in earlier if other.models or other.optimizers)]
     _set_process_wide_effects()
 
 
 def _set_process_wide_effects() -> None:
-    calls = _amp_state.calls
-    casting = next((call for call in calls if call.options.patch_torch_functions), None)
+    setups = _amp_state.setups
+    casting = next((setup for setup in setups if setup.options.patch_torch_functions), None)
     if casting is None:
         _casts.remove()
         _functions.unpatch()
@@ -236,19 +236,19 @@ def _set_process_wide_effects() -> None:
         moved, verbose = casting.runtime.profile.casts, _amp_state.verbosity > 1
         _casts.install(casting.device.type, casting.options.half_dtype, moved, verbose)
         _functions.patch_registered()
-    _widen.widen({call.options.half_dtype for call in calls if _widens(call)})
-    _dcp.name_masters(any(call.options.master_weights for call in calls))
+    _widen.widen({setup.options.half_dtype for setup in setups if _widens(setup)})
+    _dcp.name_masters(any(setup.options.master_weights for setup in setups))
 
 
-def _widens(call: Call) -> bool:
-    if call.device.type != "cpu" or not call.options.computes_in_half:
+def _widens(setup: Setup) -> bool:
+    if setup.device.type != "cpu" or not setup.options.computes_in_half:
         return False
-    wanted = call.runtime.profile.widen_half_matmul
-    return _widen.is_slow(call.options.half_dtype) if wanted is None else wanted
+    wanted = setup.runtime.profile.widen_half_matmul
+    return _widen.is_slow(setup.options.half_dtype) if wanted is None else wanted
 
 
-def _summary(call: Call) -> str:
-    options, profile = call.options, call.runtime.profile
+def _summary(setup: Setup) -> str:
+    options, profile = setup.options, setup.runtime.profile
     scale = f"{options.initial_scale:g}" + (" (dynamic)" if options.dynamic else "")
     features = (
         "master_weights",
@@ -262,6 +262,6 @@ def _summary(call: Call) -> str:
         str(dtype or "no casts").replace("torch.", ""),
         f"loss scale {scale}",
         *(name for name in features if getattr(options, name)),
-        f"profile {profile.name} on {call.device}",
+        f"profile {profile.name} on {setup.device}",
     ]
     return f"Selected optimization level {options.opt_level}: {', '.join(parts)}"

@@ -25,7 +25,7 @@ from ._combine_ddp import CombinedDDP, start_equal
 from ._ddp import TorchDDP
 from ._options import Options
 from ._overflow_log import OverflowLog
-from ._state import Call
+from ._state import Setup
 from ._step import stock_step
 from ._swap import move_state, state_for_copying, swap_in_masters, swap_out_masters, watch_loads
 from ._wrappers import Adapter, unwrap
@@ -34,12 +34,12 @@ from ._wrappers import Adapter, unwrap
 class Stash:
     """What amp keeps for one optimizer. Trainers test for its attribute, `_amp_stash`."""
 
-    def __init__(self, optimizer: Optimizer, call: Call) -> None:
-        self.call = call
-        self.gradients = Gradients(optimizer, _policy(optimizer, call), _reducer(optimizer, call))
+    def __init__(self, optimizer: Optimizer, setup: Setup) -> None:
+        self.setup = setup
+        self.gradients = Gradients(optimizer, _policy(optimizer, setup), _reducer(optimizer, setup))
         self.replaced: dict[str, Any] = {}  # the instance's own methods, or None, by name
         self.optimizer = weakref.ref(optimizer)
-        self._hooks = watch_loads(optimizer) if call.options.master_weights else []
+        self._hooks = watch_loads(optimizer) if setup.options.master_weights else []
 
     def original(self, name: str) -> Callable[..., Any]:
         optimizer = self.optimizer()
@@ -53,16 +53,16 @@ class Stash:
             vars(optimizer).update({name: method} if method else {})
 
 
-def _policy(optimizer: Optimizer, call: Call) -> Policy:
-    options, fused = call.options, runs_on_engine(optimizer)
+def _policy(optimizer: Optimizer, setup: Setup) -> Policy:
+    options, fused = setup.options, runs_on_engine(optimizer)
     lazy = options.master_weights and not getattr(optimizer, "materialize_master_grads", True)
     combine = None
     wanted = options.combine_grad or getattr(optimizer, "is_npu_fused_optimizer", False)
     if wanted and not is_sharded(optimizer):
-        persistent = call.runtime.profile.combine["persistent"]
+        persistent = setup.runtime.profile.combine["persistent"]
         combine = CombineOptions(persistent, options.check_combined_tensors)
     return Policy(
-        device=call.device,
+        device=setup.device,
         fused=fused,
         checks=options.skips_overflows,
         scales=options.loss_scale != 1,
@@ -75,13 +75,13 @@ def _policy(optimizer: Optimizer, call: Call) -> Policy:
     )
 
 
-def _reducer(optimizer: Any, call: Call) -> Reducer:
+def _reducer(optimizer: Any, setup: Setup) -> Reducer:
     if is_sharded(optimizer):
         _model.drop_masters(list(optimizer.parameters()))  # Its pieces still have the fp32 values.
         optimizer._exchange.follows_backward = False
         return optimizer._exchange
-    if call.options.combine_ddp:
-        return CombinedDDP(call.options.ddp_replica_count, group=None)
+    if setup.options.combine_ddp:
+        return CombinedDDP(setup.options.ddp_replica_count, group=None)
     return TorchDDP()
 
 
@@ -120,17 +120,17 @@ def gradients_of(optimizer: Any) -> Gradients | None:
     return stash.gradients if isinstance(stash, Stash) else None
 
 
-def call_of(optimizer: Any) -> Call | None:
+def setup_of(optimizer: Any) -> Setup | None:
     stash = getattr(optimizer, "_amp_stash", None)
-    return stash.call if isinstance(stash, Stash) else None
+    return stash.setup if isinstance(stash, Stash) else None
 
 
 def check(optimizer: Optimizer, options: Options) -> None:
-    call = call_of(optimizer)
-    if call is not None and call.options != options:
+    setup = setup_of(optimizer)
+    if setup is not None and setup.options != options:
         raise RuntimeError(
             f"this {type(optimizer).__name__} was initialized with "
-            f"{call.options.differences(options)}. Pass the same options, or call "
+            f"{setup.options.differences(options)}. Pass the same options, or call "
             "amp.reset() first."
         )
     if options.combine_ddp and is_sharded(optimizer):
@@ -162,8 +162,8 @@ def _delegates(optimizer: Optimizer) -> bool:
     )
 
 
-def attach(optimizer: Optimizer, call: Call) -> Gradients:
-    stash = Stash(optimizer, call)
+def attach(optimizer: Optimizer, setup: Setup) -> Gradients:
+    stash = Stash(optimizer, setup)
     methods = {method.__name__: method for method in _ADDED}
     methods = {name: method for name, method in methods.items() if not hasattr(optimizer, name)}
     methods["__getstate__"] = _getstate
@@ -182,12 +182,12 @@ def attach(optimizer: Optimizer, call: Call) -> Gradients:
     vars(optimizer).update(bound, _amp_stash=stash)
     if isinstance(optimizer, FusedOptimizer):
         optimizer._gradients = stash.gradients
-    elif call.options.cast_model_type:
+    elif setup.options.cast_model_type:
         for param in stash.gradients.params:
             move_state(optimizer, param, param)  # state from before the cast follows it
     if isinstance(optimizer, Adapter):
         optimizer.give_to_wrapper({**bound, "_amp_stash": stash})
-    call.optimizers.add(optimizer)
+    setup.optimizers.add(optimizer)
     return stash.gradients
 
 

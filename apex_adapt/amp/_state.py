@@ -16,8 +16,8 @@ from ._scaler import LossScaler
 
 
 @dataclass(eq=False)
-class Call:
-    """One call of `initialize`. It keeps none of the user's objects alive."""
+class Setup:
+    """What one call of `initialize` has set up. It keeps none of the user's objects alive."""
 
     options: Options
     runtime: Runtime
@@ -31,7 +31,7 @@ class AmpState:
     """Known to apex users as `amp._amp_state`.
 
     Attributes:
-        calls: the newest first.
+        setups: the newest first.
         disabled: the latest call had `enabled=False`.
         hard_override: an argument that contradicts the opt level is left out, and not refused.
         loaded: scaler states, per call and `loss_id`, that wait for calls still to come.
@@ -42,7 +42,7 @@ class AmpState:
         self.clear()
 
     def clear(self) -> None:
-        self.calls: list[Call] = []
+        self.setups: list[Setup] = []
         self.disabled = False
         self.hard_override = False
         self.verbosity = 1
@@ -57,14 +57,14 @@ class AmpState:
     def opt_properties(self) -> Options:
         return self._newest().options
 
-    def training_calls(self) -> list[Call]:
+    def training_setups(self) -> list[Setup]:
         """Those whose optimizers are alive, or else the newest. A frozen model's has no scale."""
-        return [call for call in self.calls if call.optimizers] or self.calls[:1]
+        return [setup for setup in self.setups if setup.optimizers] or self.setups[:1]
 
-    def _newest(self) -> Call:
-        if not self.calls:  # `hasattr` is the usual test for this
+    def _newest(self) -> Setup:
+        if not self.setups:  # `hasattr` is the usual test for this
             raise AttributeError("amp.initialize has not been called")
-        return self.training_calls()[0]
+        return self.training_setups()[0]
 
 
 _amp_state = AmpState()

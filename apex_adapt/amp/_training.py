@@ -16,7 +16,7 @@ from . import _optimizer
 from ._block import Block
 from ._casts import disable_casts
 from ._scaler import LossScaler
-from ._state import Call, _amp_state
+from ._state import Setup, _amp_state
 
 
 @_torch.disable_dynamo
@@ -93,12 +93,12 @@ def _begin(
         return loss, None
     if not isinstance(loss, Tensor):
         raise TypeError(f"the loss must be a tensor; got {type(loss).__name__}")
-    call = _newest_call(listed)
-    scaler, members = _scaler(call, loss_id), []
+    setup = _newest_setup(listed)
+    scaler, members = _scaler(setup, loss_id), []
     for optimizer in listed:  # One that `initialize` has not seen joins `call`.
-        members.append(_optimizer.gradients_of(optimizer) or _join(optimizer, call))
+        members.append(_optimizer.gradients_of(optimizer) or _join(optimizer, setup))
     _amp_state.loaded = []
-    block = Block(members, scaler, call.options.skips_overflows, delay_unscale)
+    block = Block(members, scaler, setup.options.skips_overflows, delay_unscale)
     return loss if loss.dtype is torch.float64 else loss.float(), block
 
 
@@ -119,10 +119,10 @@ def get_loss_scale(optimizer: Optimizer | None = None, loss_id: int = 0) -> floa
     """The current loss scale of `optimizer`, or of the newest `initialize`. It costs a sync."""
     if _amp_state.disabled and _optimizer.gradients_of(optimizer) is None:
         return 1.0
-    call = _newest_call([] if optimizer is None else _optimizer.as_list(optimizer))
+    setup = _newest_setup([] if optimizer is None else _optimizer.as_list(optimizer))
     if optimizer is None:
-        call = _amp_state.training_calls()[0]
-    return _scaler(call, loss_id).loss_scale()
+        setup = _amp_state.training_setups()[0]
+    return _scaler(setup, loss_id).loss_scale()
 
 
 @_torch.disable_dynamo
@@ -136,25 +136,25 @@ def last_step_skipped(optimizer: Optimizer) -> bool:
     return bool(gradients.overflow.last_skip)
 
 
-def _newest_call(optimizers: list[Optimizer]) -> Call:
-    if not _amp_state.calls:
+def _newest_setup(optimizers: list[Optimizer]) -> Setup:
+    if not _amp_state.setups:
         raise RuntimeError("amp is not initialized. Call amp.initialize(model, optimizer) first.")
-    theirs = list(map(_optimizer.call_of, optimizers))
-    for call in _amp_state.calls:
-        if call in theirs:
-            return call
-    return _amp_state.calls[0]
+    theirs = list(map(_optimizer.setup_of, optimizers))
+    for setup in _amp_state.setups:
+        if setup in theirs:
+            return setup
+    return _amp_state.setups[0]
 
 
-def _join(optimizer: Optimizer, call: Call) -> Gradients:
-    _optimizer.check(optimizer, call.options)
-    return _optimizer.attach(optimizer, call)
+def _join(optimizer: Optimizer, setup: Setup) -> Gradients:
+    _optimizer.check(optimizer, setup.options)
+    return _optimizer.attach(optimizer, setup)
 
 
-def _scaler(call: Call, loss_id: int) -> LossScaler:
-    if loss_id not in range(len(call.scalers)):
+def _scaler(setup: Setup, loss_id: int) -> LossScaler:
+    if loss_id not in range(len(setup.scalers)):
         raise ValueError(
             f"loss_id is {loss_id!r}, but amp.initialize was called with "
-            f"num_losses={len(call.scalers)}. Raise num_losses above the highest loss_id."
+            f"num_losses={len(setup.scalers)}. Raise num_losses above the highest loss_id."
         )
-    return call.scalers[loss_id]
+    return setup.scalers[loss_id]

@@ -55,7 +55,7 @@ class _State(View[_state.AmpState]):
 
     @property
     def handle(self) -> AmpHandle:
-        if not any(call.options.patch_torch_functions for call in self.calls):
+        if not any(setup.options.patch_torch_functions for setup in self.setups):
             raise AttributeError("amp has a handle only at O1")
         return AmpHandle()
 

@@ -16,20 +16,20 @@ ABSENT = torch.empty(0, dtype=torch.bool, device="cpu")
 
 
 class Column:
-    __slots__ = ("addresses", "family", "layout", "survey", "tensors")
+    __slots__ = ("addresses", "layout", "shared_version", "survey", "tensors")
 
     def __init__(self, tensors: list[Tensor], found: Survey) -> None:
         self.tensors = tensors
         self.survey, self.layout = found, found.layout
         self.addresses = memoryview(found.addresses).cast("Q")
-        self.family: Family | None = None
+        self.shared_version: SharedVersion | None = None
 
     @classmethod
-    def of(cls, tensors: Iterable[Tensor], family: Family | None = None) -> Column:
+    def of(cls, tensors: Iterable[Tensor], shared_version: SharedVersion | None = None) -> Column:
         listed = list(tensors)
         column = cls(listed, survey(listed))
-        if family is not None and all(x is ABSENT or x in family for x in listed):
-            column.family = family
+        if shared_version is not None and all(x is ABSENT or x in shared_version for x in listed):
+            column.shared_version = shared_version
         return column
 
     def local(self) -> list[Tensor]:
@@ -48,7 +48,7 @@ class Column:
         return [row for row, tensor in enumerate(self.tensors) if tensor is not ABSENT]
 
 
-class Family:
+class SharedVersion:
     """Tensors that share a version counter, so that one bump covers thousands of them."""
 
     def __init__(self) -> None:

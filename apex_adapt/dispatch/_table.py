@@ -91,8 +91,8 @@ class Table:
     def mark_written(self, role: str) -> None:
         """Tells autograd about a write through `addresses(role)`."""
         column = self._columns[role]
-        if column.family is not None:
-            column.family.bump()
+        if column.shared_version is not None:
+            column.shared_version.bump()
         else:
             bump_versions(
                 self._pick(column.tensors) if column.survey.of_shards else self.tensors(role)

@@ -16,7 +16,7 @@ from typing import Any, Iterable, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
-from ..dispatch._column import Column, Family
+from ..dispatch._column import Column, SharedVersion
 from ..dispatch._router import Router, Scale
 from ..dispatch._walk import bump_versions, has_plain_storage, survey, versions
 from ._master_weight import MasterWeight
@@ -254,7 +254,7 @@ class Masters:
         self.links = links
         self.tensors: list[Tensor] = [link.master for link in links]
         self.weights: list[Any] = [link.weight() for link in links]
-        self._family = Family()
+        self._shared_version = SharedVersion()
         empty = Column.of([])
         self._values = _Values([], empty.survey, empty)
         self._weights = _Weights(empty, False)
@@ -312,7 +312,7 @@ class Masters:
         found, column = survey(self.tensors), self._values.column
         if found != self._values.survey:
             with torch.inference_mode(False):
-                column = Column.of(self._family.aliases(self.tensors), self._family)
+                column = Column.of(self._shared_version.aliases(self.tensors), self._shared_version)
         return _Values(versions(self.tensors), found, column)
 
     def _current_weights(self) -> _Weights:

@@ -59,7 +59,10 @@ class Rows:
             params, weights = list(self.params), [ABSENT] * len(self.params)
             for row, value in zip(self.mastered, values.tensors):
                 params[row], weights[row] = value, self.weights[row]
-            columns = {"param": Column.of(params, values.family), "weight": Column.of(weights)}
+            columns = {
+                "param": Column.of(params, values.shared_version),
+                "weight": Column.of(weights),
+            }
         self._targets = _Targets(values, model, columns)
         return columns
 

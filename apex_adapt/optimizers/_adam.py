@@ -110,6 +110,10 @@ class NpuFusedAdam(_TorchLikeAdam):
 class FusedAdamW(_TorchLikeAdam):
     """`torch.optim.AdamW`'s rule, arguments and defaults."""
 
+    _attributes = ("capturable",)
+    _unsupported = ()
+    _decoupled = True
+
     def __init__(
         self,
         params: Any,

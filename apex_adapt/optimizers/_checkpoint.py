@@ -63,7 +63,7 @@ class Checked(NamedTuple):
     target: Target
     entry: Entry
     own: Collection[str]  # the keys of tensors that are the optimizer's already
-    homes: Mapping[str, Tensor]  # its slots' places in flat buffers, which are used again
+    views: Mapping[str, Tensor]  # its slots' places in flat buffers, which are used again
 
 
 def export(
@@ -99,7 +99,7 @@ def _is_view(value: Any) -> bool:
     return is_plain and value.untyped_storage().nbytes() > value.numel() * value.element_size()
 
 
-def _is_home(value: Any, target: Target) -> bool:
+def _is_in_flat_buffer(value: Any, target: Target) -> bool:
     if target.form.place is not None or not _is_view(value):
         return False
     wanted = target.param.shape, target.param.device, target.form.exact
@@ -181,8 +181,8 @@ def check(
                 entry.update((k, x) for k, x in target.current.items() if k in REMAINDERS.values())
             if entry:
                 own = {name for name, value in entry.items() if value is target.current.get(name)}
-                homes = {k: x for k, x in target.current.items() if _is_home(x, target)}
-                checked.append(Checked(target._replace(current={}), entry, own, homes))
+                views = {k: x for k, x in target.current.items() if _is_in_flat_buffer(x, target)}
+                checked.append(Checked(target._replace(current={}), entry, own, views))
                 counts.append(entry.get("step", 0))
         if not edited and "step" in saved:  # a torch optimizer may have taken steps since
             saved["step"] = max([saved["step"], *counts])
@@ -191,13 +191,13 @@ def check(
 
 def restore(checked: Checked) -> Entry:
     """Copies an entry into its target's form."""
-    (param, rule, slots, form, _), entry, own, homes = checked
+    (param, rule, slots, form, _), entry, own, views = checked
     for name in slots.optional:
         stored = _state.find(entry, name)
         if stored is not None:
-            format, home = form.format_of(rule, name), homes.get(name, ABSENT)
+            format, view = form.format_of(rule, name), views.get(name, ABSENT)
             copy = any(key not in own for key in stored.items(name))
-            _state.put(entry, name, _state.in_form(stored, param, form, format, home, copy))
+            _state.put(entry, name, _state.in_form(stored, param, form, format, view, copy))
     if param.dtype in HALVES and MASTER not in slots.optional:
         _state.master_in_form(entry, param, form, copy=REMAINDERS[param.dtype] not in own)
     else:  # the first step adds a remainder to the weight, which may not have been loaded yet

@@ -11,7 +11,7 @@ from typing import Any, Iterator, Mapping, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
-from ..dispatch._column import Column, Family
+from ..dispatch._column import Column, SharedVersion
 from ..dispatch._router import RuleRouter
 from ..dispatch._runtime import runtime
 from ..dispatch._walk import attributes
@@ -150,10 +150,12 @@ class WeightEMA:
         new = {name: weight for name, weight in weights.items() if name not in old}
         values = Trainers(list(new.values())).current_values()
         averages = {**old, **dict(zip(new, values))}
-        family = Family()
-        tensors = family.aliases([averages[name].to(x.device) for name, x in weights.items()])
+        shared_version = SharedVersion()
+        tensors = shared_version.aliases(
+            [averages[name].to(x.device) for name, x in weights.items()]
+        )
         self._averages = _Averages(
-            dict(zip(weights, tensors)), is_tracked, Column.of(tensors, family)
+            dict(zip(weights, tensors)), is_tracked, Column.of(tensors, shared_version)
         )
 
     def _new_skip(self, flags: list[Tensor]) -> Tensor | None:

@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import _torch
-from ..dispatch._column import Family
+from ..dispatch._column import SharedVersion
 from ..dispatch._runtime import home_device, runtime
 from ..dispatch.rules import Rule
 from ..gradients._gradients import Gradients, Update
 from . import _checkpoint, _fp32, _impossible, _overrides, _ranges, _storage
-from ._plan import Basis, GroupRule, Plan
+from ._plan import GroupRule, Plan, PlanKey
 from ._state import MASTER, REMAINDERS, full_value, master_of
 from ._steps import GroupSteps
 from ._storage import Form, Storage
@@ -359,7 +359,7 @@ class FusedOptimizer(Optimizer):
 
     def _start_engine(self) -> None:
         self._gradients = Gradients(self)
-        self._state_family, self._index = Family(), _fp32.Index()
+        self._state_version, self._index = SharedVersion(), _fp32.Index()
         self._plan = None
 
     @torch.inference_mode(False)  # what it makes outlives this step
@@ -368,15 +368,17 @@ class FusedOptimizer(Optimizer):
             GroupRule(self.rule_for(group), self.slots_for(group), bool(group.get("maximize")))
             for group in self.param_groups
         ]
-        basis = Basis(runtime(), rules, update.grads.layout, self._gradients.buffers.rows.targets())
+        plan_key = PlanKey(
+            runtime(), rules, update.grads.layout, self._gradients.buffers.rows.targets()
+        )
         recount = self._keeps_group_step and not self._group_steps.are_current(self.param_groups)
-        if self._plan is None or recount or not self._plan.holds(basis, self.state):
+        if self._plan is None or recount or not self._plan.holds(plan_key, self.state):
             self._plan = None
             self._refuse_unsupported(update)
             if recount:
                 self._spread_assigned_steps(update)
                 self._install_group_steps()
-            self._plan = Plan(self, basis, update.grads.present(), self._state_family)
+            self._plan = Plan(self, plan_key, update.grads.present(), self._state_version)
         return self._plan
 
     def _refuse_unsupported(self, update: Update) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Dict, Mapping, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
-from ..dispatch._column import ABSENT, Column, Family
+from ..dispatch._column import ABSENT, Column, SharedVersion
 from ..dispatch._router import Router, RuleRouter
 from ..dispatch._runtime import Runtime, home_device
 from ..dispatch._shards import join_sums, rows_by_spread
@@ -42,8 +42,8 @@ class GroupRule(NamedTuple):
     maximize: bool
 
 
-class Basis(NamedTuple):
-    """What a plan is made for. Equal bases, over untouched state, can share one."""
+class PlanKey(NamedTuple):
+    """What a plan is made for. Equal keys, over untouched state, can share one."""
 
     runtime: Runtime
     rules: Sequence[GroupRule]
@@ -55,30 +55,34 @@ class Plan:
     """Creates the state that the present gradients need, and brings what exists into form."""
 
     def __init__(
-        self, optimizer: FusedOptimizer, basis: Basis, rows: Sequence[int], family: Family
+        self,
+        optimizer: FusedOptimizer,
+        plan_key: PlanKey,
+        rows: Sequence[int],
+        shared_version: SharedVersion,
     ) -> None:
         gradients, state = optimizer._gradients, optimizer.state
         params = gradients.params
-        self._basis = basis
+        self._key = plan_key
         require_memory(params[row] for row in rows)
         forms = {row: optimizer._form(row, params[row]) for row in rows}
         places = {row: form.place for row, form in forms.items() if form.place is not None}
-        basis.runtime.storage_notes.update(form.note for form in forms.values() if form.note)
-        self._parts = _parts(basis.rules, gradients.groups, places, home_device(params))
-        widths = [basis.rules[group].rule.sums for group in gradients.groups]
+        plan_key.runtime.storage_notes.update(form.note for form in forms.values() if form.note)
+        self._parts = _parts(plan_key.rules, gradients.groups, places, home_device(params))
+        widths = [plan_key.rules[group].rule.sums for group in gradients.groups]
 
-        keys = _prepare_state(optimizer, basis, forms)
+        keys = _prepare_state(optimizer, plan_key, forms)
         self._state: dict[str, Column] = {}
         for role, key_of_row in keys.items():
             tensors = [ABSENT] * len(params)
             for row, key in key_of_row.items():
                 tensors[row] = state[params[row]][key]
-            column = self._state[role] = Column.of(family.aliases(tensors), family)
+            column = self._state[role] = Column.of(shared_version.aliases(tensors), shared_version)
             for row, key in key_of_row.items():
                 state[params[row]][key] = column.tensors[row]
-        self._columns = {**basis.targets, **self._state}
+        self._columns = {**plan_key.targets, **self._state}
         if MASTER in self._columns:
-            self._columns.update(_behind_masters(self._columns.pop(MASTER), basis.targets))
+            self._columns.update(_behind_masters(self._columns.pop(MASTER), plan_key.targets))
 
         self._sums = _PerParameter(params, max(widths, default=0))
         self._spreads = [
@@ -102,9 +106,9 @@ class Plan:
         self._counters = Column.of([*self._state["step"].tensors, *optimizer._group_steps.counters])
         self._count = Router("count_steps")
 
-    def holds(self, basis: Basis, state: State) -> bool:
+    def holds(self, plan_key: PlanKey, state: State) -> bool:
         return (
-            self._basis == basis
+            self._key == plan_key
             and same_objects(self._keys, list(state))
             and hold_same_values(self._entries(state), self._values)
             and not any(map(Column.moved, self._state.values()))
@@ -193,7 +197,7 @@ class _PerParameter:
 
 
 def _prepare_state(
-    optimizer: FusedOptimizer, basis: Basis, forms: Mapping[int, Form]
+    optimizer: FusedOptimizer, plan_key: PlanKey, forms: Mapping[int, Form]
 ) -> dict[str, dict[int, str]]:
     """Brings these rows' state into form. Returns, for each role, each row's key in its entry."""
     gradients = optimizer._gradients
@@ -201,7 +205,7 @@ def _prepare_state(
     rows_with: dict[str, list[int]] = defaultdict(list)
     for row, form in forms.items():
         param, group = gradients.params[row], gradients.groups[row]
-        rule, slots, _ = basis.rules[group]
+        rule, slots, _ = plan_key.rules[group]
         if param in optimizer.state and (form.place is None or param.dtype not in REMAINDERS):
             keeps_master = optimizer._has_fp32_master(param)
             _state.take_up_remainder(optimizer.state[param], param, keeps_master)
@@ -211,7 +215,7 @@ def _prepare_state(
         count = entry.get("step", 0)
         if slots and slots[0] in entry and "step" not in entry:  # it has had the group's, or one
             count = int(optimizer.param_groups[group].get("step", 1))
-        entry["step"] = new_counter(count, basis.runtime.scalar_device(rule.op, param.device))
+        entry["step"] = new_counter(count, plan_key.runtime.scalar_device(rule.op, param.device))
         keys["step"][row] = "step"
         if form.place is not None and param.dtype in REMAINDERS:
             _state.master_in_form(entry, param, form, create=True)
@@ -231,9 +235,9 @@ def _prepare_state(
     for slot, rows in rows_with.items():
         buffers = None if optimizer.storage is not None else gradients.state_buffers(slot)
         for row in rows:
-            param, rule = gradients.params[row], basis.rules[gradients.groups[row]].rule
-            entry, home = optimizer.state[param], ABSENT if buffers is None else buffers.views[row]
-            _state.fill(entry, param, forms[row], rule, slot, home)
+            param, rule = gradients.params[row], plan_key.rules[gradients.groups[row]].rule
+            entry, view = optimizer.state[param], ABSENT if buffers is None else buffers.views[row]
+            _state.fill(entry, param, forms[row], rule, slot, view)
             if slot in entry:
                 keys[slot][row] = slot
             else:

@@ -73,10 +73,10 @@ def slot_names(entry: Mapping[str, Any]) -> set[str]:
     return coded | (entry.keys() - {slot + end for slot in coded for end in (CODES, SCALES)})
 
 
-def allocate(param: Tensor, form: Form, format: StateFormat, home: Tensor = ABSENT) -> Stored:
-    """Zeros. `home` is the slot's place in a flat buffer, if it has one."""
-    if home is not ABSENT:
-        return Stored(home.zero_())
+def allocate(param: Tensor, form: Form, format: StateFormat, view: Tensor = ABSENT) -> Stored:
+    """Zeros. `view` is the slot's place in a flat buffer, if it has one."""
+    if view is not ABSENT:
+        return Stored(view.zero_())
     codes = torch.zeros_like(param, dtype=format.dtype)
     if not format.has_scales:
         return Stored(codes)
@@ -92,20 +92,20 @@ def in_form(
     param: Tensor,
     form: Form,
     format: StateFormat,
-    home: Tensor = ABSENT,
+    view: Tensor = ABSENT,
     copy: bool = False,
 ) -> Stored:
     """A slot in `format`, on the parameter's device and in its element order."""
-    if home is not ABSENT and stored.scales is None:
-        is_home = stored.codes.device == home.device and stored.codes.is_set_to(home)
-        return stored if is_home else Stored(home.copy_(stored.codes.detach()))
+    if view is not ABSENT and stored.scales is None:
+        is_in_place = stored.codes.device == view.device and stored.codes.is_set_to(view)
+        return stored if is_in_place else Stored(view.copy_(stored.codes.detach()))
     if stored.scales is None and not format.has_scales:
         return Stored(_like(stored.codes, param, format.dtype, copy))
     if stored.scales is not None and stored.codes.dtype is format.dtype:
         scales = stored.scales.detach() if copy else stored.scales
         scales = scales.to(param.device, torch.float32, copy=copy).contiguous()
         return Stored(_like(stored.codes, param, format.dtype, copy), scales)
-    result = allocate(param, form, format, home)
+    result = allocate(param, form, format, view)
     _convert(stored, result, form.width)
     return result
 
@@ -133,7 +133,7 @@ def _convert(source: Stored, target: Stored, width: int) -> None:
 
 
 def fill(
-    entry: Entry, param: Tensor, form: Form, rule: Rule, slot: str, home: Tensor = ABSENT
+    entry: Entry, param: Tensor, form: Form, rule: Rule, slot: str, view: Tensor = ABSENT
 ) -> None:
     """Brings a slot into form, or starts it if the entry lacks it."""
     stored, format = find(entry, slot), form.format_of(rule, slot)
@@ -144,10 +144,10 @@ def fill(
         else:
             stored = Stored(torch.full_like(param, start, dtype=form.exact))
     if stored is None:
-        put(entry, slot, allocate(param, form, format, home))
+        put(entry, slot, allocate(param, form, format, view))
     else:
         require_fit(stored, param, form, f"optimizer's {slot}")
-        put(entry, slot, in_form(stored, param, form, format, home))
+        put(entry, slot, in_form(stored, param, form, format, view))
 
 
 def require_fit(stored: Stored, param: Tensor, form: Form, what: str) -> None:

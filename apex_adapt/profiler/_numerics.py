@@ -20,7 +20,7 @@ from ._magnitudes import Sample
 from ._modules import Follower, Models, Names, as_models
 from ._records import BACKWARD, Fault, Trace
 from ._report import Report
-from ._scales import History, Verdict
+from ._scales import History, OverflowCheck
 from ._sites import Sites
 
 _MOST_VALUES = 20_000  # in a ledger, when no backward comes to end an iteration
@@ -58,7 +58,7 @@ class _Iteration:
         self.has_backward = False
         self.outcomes: list[Value] = []  # where an inf or NaN does harm, in order of time
         self.outputs: set[Value] = set()  # those of the outcomes in which -inf may be meant
-        self.verdicts: list[Verdict] = []
+        self.checks: list[OverflowCheck] = []
         self.factor: Tensor | float = 1.0  # of the last product that may have scaled a loss
         self.samples: dict[tuple[str, str], Sample] = {}
 
@@ -131,14 +131,16 @@ class _Watch:
                 now.factor = 1.0
         elif op is _UPDATE_SCALE:  # of torch's GradScaler
             with _unwatched():
-                now.verdicts.append(Verdict(args[0].data_ptr(), args[0].clone(), args[2].clone()))
+                now.checks.append(
+                    OverflowCheck(args[0].data_ptr(), args[0].clone(), args[2].clone())
+                )
         return _recorder.run(now.ledger, op, args, kwargs, site)
 
     def _update_scale(self, _: str, method: Callable[..., Any], state: Tensor, *args: Any) -> Any:
         with _unwatched():
             scale = state[0].clone()
         outcome = method(state, *args)
-        self._now.verdicts.append(Verdict(state.data_ptr(), scale, outcome[0]))
+        self._now.checks.append(OverflowCheck(state.data_ptr(), scale, outcome[0]))
         return outcome
 
     def _enter(self, module: nn.Module, name: str, outermost: bool) -> _Call:
@@ -198,7 +200,7 @@ class _Watch:
         self._sites.age()
         with _unwatched():
             ended.ledger.read()
-            scales = self._history.add(trace.iterations, ended.verdicts)
+            scales = self._history.add(trace.iterations, ended.checks)
             scale = self._history.scale_of(scales, ended.factor)
         skipped = any(entry.skipped for entry in scales)
 

@@ -14,7 +14,7 @@ _MOST_SCALES = 4096
 _SMALLEST_SCALE = 2.0**-150  # GradScaler's can fall to 0
 
 
-class Verdict(NamedTuple):
+class OverflowCheck(NamedTuple):
     """A scaler's decision, still on the device."""
 
     scaler: int  # the address of its scale
@@ -27,11 +27,11 @@ class History:
         self._entries = entries
         self._scalers: dict[int, int] = {}  # a number for each address
 
-    def add(self, iteration: int, verdicts: Sequence[Verdict]) -> list[Scale]:
+    def add(self, iteration: int, checks: Sequence[OverflowCheck]) -> list[Scale]:
         """Reads the verdicts, and returns their entries."""
         if len(self._entries) >= _MOST_SCALES:
             self._thin()
-        new = [self._read(iteration, verdict) for verdict in verdicts]
+        new = [self._read(iteration, check) for check in checks]
         self._entries += new
         return new
 
@@ -42,14 +42,14 @@ class History:
         # Gradients are accumulating, or nothing is ever skipped, or the script scales by hand.
         if 1 < (number := float(factor)) < math.inf:
             return number
-        if _amp_state.calls:
+        if _amp_state.setups:
             return _amp_state.loss_scalers[0].loss_scale()
         return self._entries[-1].scale if self._entries else 1.0
 
-    def _read(self, iteration: int, verdict: Verdict) -> Scale:
-        scaler = self._scalers.setdefault(verdict.scaler, len(self._scalers))
-        scale = max(float(verdict.scale), _SMALLEST_SCALE)
-        return Scale(iteration, scaler, scale, bool(verdict.found_inf))
+    def _read(self, iteration: int, check: OverflowCheck) -> Scale:
+        scaler = self._scalers.setdefault(check.scaler, len(self._scalers))
+        scale = max(float(check.scale), _SMALLEST_SCALE)
+        return Scale(iteration, scaler, scale, bool(check.found_inf))
 
     def _thin(self) -> None:
         """Gives up the entries that repeat the last, and then if need be every second one."""
