@@ -87,23 +87,32 @@ def prepare(model: nn.Module, options: Options, trained: Collection[int] | None)
     if is_half and (selection.precise or selection.regions or options.keep_fp32_inputs):
         _compiler.allow_subclasses()
     for module in selection.regions:
-        CastForward.put_on(module, torch.float32, None, precise_outputs=is_half)
+        if is_half and isinstance(module, nn.Embedding):  # Models take their dtype from its result.
+            CastForward.put_on(module, torch.float32, dtype)
+        else:
+            CastForward.put_on(module, torch.float32, None, precise_outputs=is_half)
     if options.cast_model_outputs is not None:
         inputs = torch.float32 if model in selection.regions else dtype
         CastForward.put_on(model, inputs, options.cast_model_outputs, options.keep_fp32_inputs)
 
 
-def drop_masters(weights: list[Tensor], keeper: Any = None) -> None:
-    """For an optimizer that keeps its own masters.
-
-    If it is given as `keeper`, its `set_fp32_weight` gets the values of an fp32 checkpoint, and the
-    model's state dict holds these weights in 16 bits.
-    """
+def drop_masters(weights: list[Tensor]) -> None:
+    """For an optimizer that keeps its own masters."""
     for weight in weights:
         temporaries.pop(weight, None)
-        if keeper is not None and weight.element_size() < 4:
-            set_keeper(weight, keeper)
     unlink(weights)
+
+
+def hand_over_masters(weights: list[Tensor], keeper: Any) -> None:
+    """Gives an optimizer with narrow storage the low bits that amp or another optimizer has."""
+    Masters(any_links_of(weights)).adopt_weights()
+    for weight in weights:
+        if keeper_of(weight) is not keeper:
+            values = _precise_values(weight)
+            drop_masters([weight])
+            set_keeper(weight, keeper)
+            if values is not weight:
+                keeper._adopt_master(weight, values)
 
 
 def cast_tensors() -> list[Tensor]:
@@ -124,6 +133,8 @@ def restore_all() -> None:
     for tensor, dtype in _dtypes_before.items():
         if tensor.dtype != dtype:
             _retype(tensor, _precise_values(tensor), dtype)
+            if keeper := keeper_of(tensor):  # The weight has its low bits again.
+                keeper.set_fp32_weight(tensor, tensor.detach())
     for model in _treatments:
         _flatten_rnns(model)
     for registry in (_treatments, _dtypes_before, narrowed, keepers, temporaries, copies):

@@ -16,10 +16,10 @@ from torch.optim import Optimizer
 from .. import _torch
 from ..gradients._combined import CombineOptions, Flats
 from ..gradients._gradients import Gradients
-from ..gradients._masters import Masters, links_of
 from ..gradients._policy import Policy
 from ..gradients._reducer import Reducer
 from ..optimizers._engine import FusedOptimizer, is_sharded, runs_on_engine
+from ..optimizers._storage import HALVES
 from . import _model
 from ._combine_ddp import CombinedDDP, start_equal
 from ._ddp import TorchDDP
@@ -98,12 +98,10 @@ def _admit(options: Options, optimizer: Any, groups: Sequence[dict[str, Any]]) -
         return []
     if not _keeps_masters(optimizer):
         return swap_in_masters(optimizer, groups)
-    masters = Masters(links_of(params))
-    masters.adopt_weights()
-    values = [link.values for link in masters.links]
-    _model.drop_masters(masters.weights, keeper=optimizer)
-    optimizer._adopt_masters(masters.weights, values)
-    return []
+    # A distributed checkpoint leaves a frozen weight's state out, so amp keeps that one's master.
+    halves = [param for param in params if param.dtype in HALVES]
+    _model.hand_over_masters([param for param in halves if param.requires_grad], optimizer)
+    return [param for param in halves if not param.requires_grad]
 
 
 def as_list(optimizers: Any) -> list[Optimizer]:

@@ -11,6 +11,7 @@ from typing import Any, Iterator, Mapping, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
+from .. import _torch
 from ..dispatch._column import Column, SharedVersion
 from ..dispatch._router import RuleRouter
 from ..dispatch._runtime import runtime
@@ -61,6 +62,7 @@ class WeightEMA:
         self._trainers = Trainers(self._weights())
         self._seen_flags = self._trainers.skip_flags()
 
+    @_torch.disable_dynamo
     def update(self) -> None:
         """Moves the average towards the weights, unless the latest step was skipped."""
         self._refuse_while_applied("update()")
@@ -84,6 +86,7 @@ class WeightEMA:
         Afterwards its weights, masters and buffers are exactly as they were.
         """
         self._refuse_while_applied("applied()")
+        self._require_same_modules()
         weights = self._weights()
         masters = Masters(links_of(weights))
         masters.adopt_weights()
@@ -106,6 +109,7 @@ class WeightEMA:
 
     def state_dict(self) -> dict[str, Any]:
         """The averages by the weights' names, under "averages", with the count and the options."""
+        self._require_same_modules()
         self._weights()
         options = dict(decay=float(self.decay), warmup=self.warmup, updates=int(self._count))
         return {"version": _VERSION, **options, "averages": dict(self._averages.by_name)}
@@ -194,6 +198,16 @@ class WeightEMA:
         for tensor, value in values.items():
             tensor.detach().copy_(value)
         masters.mark_equal()
+
+    def _require_same_modules(self) -> None:
+        """`update` does not look, since a walk over the modules would outweigh its own work."""
+        known = set(map(id, self._parameters()))
+        for name, weight in self.model.named_parameters():
+            if weight.requires_grad and id(weight) not in known:
+                raise RuntimeError(
+                    f"{name} has no average, since its module was added or replaced after this "
+                    "WeightEMA was made. Make the WeightEMA after the last such edit."
+                )
 
     def _refuse_while_applied(self, call: str) -> None:
         if self._is_applied:

@@ -289,18 +289,17 @@ class FusedOptimizer(Optimizer):
 
     @property
     def _keeps_masters(self) -> bool:
-        """If so, amp gives the weights' fp32 values to `_adopt_masters`, and keeps none itself."""
+        """If so, amp gives the weights' fp32 values to `_adopt_master`, and keeps none itself."""
         return self.storage is not None
 
-    def _adopt_masters(self, weights: Sequence[Tensor], values: Sequence[Tensor]) -> None:
-        """Splits the fp32 values of weights that amp has just cast between them and the state."""
-        for weight, value in zip(weights, values):
-            entry, key = self.state.get(weight, {}), REMAINDERS[weight.dtype]
-            # A loaded remainder stays, since its weights may be loaded only after this.
-            loaded = entry[key].clone() if key in entry else None
-            self._write_weight(weight, full_value(entry, value) if entry else value)
-            if loaded is not None and key in entry:
-                entry[key].copy_(loaded)
+    def _adopt_master(self, weight: Tensor, value: Tensor) -> None:
+        """Splits the fp32 value of a 16-bit weight between the weight and its state."""
+        entry, key = self.state.get(weight, {}), REMAINDERS[weight.dtype]
+        # A loaded remainder stays, since its weights may be loaded only after this.
+        loaded = entry[key].clone() if key in entry else None
+        self._write_weight(weight, full_value(entry, value) if entry else value)
+        if loaded is not None and key in entry:
+            entry[key].copy_(loaded)
 
     def _write_weight(self, weight: Tensor, value: Tensor) -> None:
         _fp32.write(self, weight, value)

@@ -45,7 +45,11 @@ def read(weight: Tensor, entry: Mapping[str, Any]) -> Tensor:
     if link is not None:
         Masters([link]).adopt_weights()
         weight = link.master
-    return _state.full_value(entry, weight)
+    # The low bits of a weight that has been resized since no longer belong to it.
+    fitting = {
+        key: entry[key] for key in MASTERS if key in entry and entry[key].shape == weight.shape
+    }
+    return _state.full_value(fitting, weight)
 
 
 @torch.inference_mode(False)
@@ -59,7 +63,7 @@ def write(optimizer: FusedOptimizer, weight: Tensor, value: Tensor) -> None:
     if group is None:
         raise ValueError(f"this weight is in none of the {type(optimizer).__name__}'s groups")
     form = form_of(optimizer.storage, param)
-    if form.remainder is not None:
+    if form.remainder is not None and link is None:
         entry = optimizer.state[param]
         if param.requires_grad:  # a distributed checkpoint loads only what a nonempty state has
             entry.setdefault("step", 0)

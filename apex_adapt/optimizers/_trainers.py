@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..dispatch._column import Column
+from ..dispatch._router import Router
 from ..dispatch._walk import same_objects
 from ..gradients._gradients import live_gradients
-from ..gradients._masters import link_of, links_of
+from ..gradients._masters import Masters, link_of, links_of
 from ._engine import FusedOptimizer
 from ._fp32 import read
 from ._state import MASTER, REMAINDERS, full_value
@@ -35,9 +36,11 @@ class Trainers:
         keepers = [x for x in fused if x.master_weights or x.storage]
         self._entries = [_entry(weight, keepers) for weight in weights]
         self._values = list(map(_master, weights, self._entries))
-        self._split = {
-            row for row, entry in enumerate(self._entries) if entry.keys() & REMAINDERS.values()
-        }
+        rows = list(enumerate(zip(weights, self._entries)))
+        self._split = {row for row, (x, entry) in rows if REMAINDERS.get(x.dtype) in entry}
+        self._amps = Masters(links_of(weights))
+        self._own = [(entry[MASTER], x) for _, (x, entry) in rows if MASTER in entry]
+        self._adopt = Router("adopt_weights")
 
     def holds(self, weights: list[Tensor]) -> bool:
         return self._situation == _situation() and same_objects(weights, self._weights)
@@ -51,6 +54,7 @@ class Trainers:
 
     def values(self) -> Iterator[tuple[slice, Column]]:
         """Yields consecutive rows of the weights, with the most precise values that they have."""
+        self._adopt_writes()
         if not self._split:
             yield slice(None), Column.of(self._values)
             return
@@ -71,11 +75,17 @@ class Trainers:
 
     def remainders(self) -> dict[Tensor, Tensor]:
         """The low bits of each weight whose master is split between it and the optimizer."""
-        return {
-            self._weights[row]: self._entries[row][key]
-            for row in self._split
-            for key in self._entries[row].keys() & REMAINDERS.values()
-        }
+        weights = self._weights
+        return {weights[x]: self._entries[x][REMAINDERS[weights[x].dtype]] for x in self._split}
+
+    def _adopt_writes(self) -> None:
+        """The script may have written to the weights since the step, as a clamp does."""
+        if self._amps.links:
+            self._amps.adopt_weights()
+        if self._own:
+            masters, weights = map(Column.of, zip(*self._own))
+            for launch in self._adopt.launches({"param": masters, "weight": weights}):
+                launch.backend.adopt_weights(launch.tables)
 
 
 def _situation() -> list[object]:

@@ -5,6 +5,8 @@ import subprocess
 
 import pytest
 
+pytest.importorskip("build_support", reason="needs the checkout")
+
 from build_support import cpu
 from tests.backends.cuda.emulator import build as emulator
 from tests.backends.cuda.tools import skip_for

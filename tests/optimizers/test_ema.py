@@ -222,3 +222,24 @@ def test_a_bad_state_dict_is_refused_before_anything_changes(edit, message):
 def test_a_decay_out_of_range_is_refused(decay):
     with pytest.raises(ValueError, match="decay must be"):
         WeightEMA(mlp(), decay)
+
+
+@pytest.mark.parametrize("masters", ["amp's", "the optimizer's"])
+def test_it_follows_a_write_between_the_step_and_the_update(masters):
+    model = Dot() if masters == "amp's" else Dot().bfloat16()
+    optimizer = FusedAdamW(model.parameters(), master_weights=masters != "amp's")
+    initialize(model, optimizer, opt_level="O2" if masters == "amp's" else "O3", half_dtype="bf16")
+    ema = WeightEMA(model, 0.0)
+    backward(model(0), optimizer)
+    optimizer.step()
+    model.weights[0].data.clamp_(-0.125, 0.125)
+    ema.update()
+    assert averages(ema)["weights.0"].abs().max() == pytest.approx(0.125, rel=0.01)
+
+
+def test_a_module_that_was_replaced_since_is_named():
+    model = mlp()
+    ema = WeightEMA(model)
+    model[3] = nn.Linear(13, 3)
+    with pytest.raises(RuntimeError, match=r"3\.weight has no average"), ema.applied():
+        pass

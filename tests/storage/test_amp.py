@@ -159,3 +159,46 @@ def test_a_reset_and_another_initialize_change_no_bit(storage, dtype):
     amp.reset()
     initialize(model, optimizer, opt_level="O2", half_dtype=dtype)
     assert_identical(snapshot(model, optimizer), before)
+
+
+@pytest.mark.parametrize("case", ["a bf16 model", "the model first", "a second optimizer"])
+def test_the_optimizer_keeps_the_low_bits_however_it_came_to_the_weights(case):
+    model = Dot(SHAPES).bfloat16() if case == "a bf16 model" else Dot(SHAPES)
+    options = {"opt_level": "O2", "half_dtype": torch.bfloat16}
+    first = FusedAdamW(model.parameters(), storage="16bit")
+    if case != "a bf16 model":
+        initialize(model, first if case == "a second optimizer" else None, **options)
+    optimizer = FusedAdamW(model.parameters(), storage="16bit")
+    initialize(model, optimizer, **options)
+    if case == "a second optimizer":
+        assert_identical(optimizer.fp32_model_state_dict(model), Dot(SHAPES).state_dict())
+    saved = {name: torch.randn(x.shape) for name, x in model.state_dict().items()}
+    model.load_state_dict(saved)
+    assert_identical(optimizer.fp32_model_state_dict(model), saved)
+    assert {x.dtype for x in model.state_dict().values()} == {torch.bfloat16}
+
+
+def test_after_a_reset_no_old_low_bits_are_left():
+    model, optimizer = start("16bit")
+    ema = WeightEMA(model, 0.0)
+    train(model, optimizer, range(2))
+    ema.update()
+    amp.reset()
+    with ema.applied():
+        assert_identical(dict(model.state_dict()), ema.state_dict()["averages"])
+    model.load_state_dict(Dot(SHAPES).state_dict())
+    initialize(model, optimizer, opt_level="O2", half_dtype=torch.bfloat16)
+    assert_identical(optimizer.fp32_model_state_dict(model), Dot(SHAPES).state_dict())
+
+
+def test_a_frozen_weights_low_bits_are_in_the_models_state_until_it_is_unfrozen():
+    model, exact = Dot(SHAPES), Dot(SHAPES).weights[0].detach()
+    weight = model.weights[0].requires_grad_(False)
+    optimizer = FusedAdamW(model.parameters(), lr=0.0, storage="16bit")
+    initialize(model, optimizer, opt_level="O2", half_dtype=torch.bfloat16)
+    train(model, optimizer, range(1))
+    assert_identical(model.state_dict()["weights.0"], exact)
+    weight.requires_grad_(True)
+    train(model, optimizer, range(1))
+    assert amp.master_of(weight) is weight
+    assert_identical(optimizer.fp32_weight(weight), exact)

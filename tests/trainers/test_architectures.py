@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers as hf
 
-from apex_adapt import amp, optimizers
+from apex_adapt import amp, layers, optimizers
 from tests.storage.narrow import through_a_file
 from tests.training import assert_identical, backward, initialize
 
@@ -165,3 +165,17 @@ def test_it_follows_fp32_and_resumes_exactly(name, level, dtype, error):
         part.load_state_dict(state)
     assert train(model, optimizer, batch, 2) == losses[2:]
     assert_identical(model.state_dict(), trained)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("kept", ["gate_proj", "embed_tokens", "lm_head", "model.norm", "layers.0"])
+def test_any_part_of_a_llama_can_be_kept_in_fp32(kept, fused):
+    model, batch = start("Llama")
+    if fused:
+        layers.fuse_layers(model.train(), loss=True)
+    optimizer = optimizers.FusedAdamW(model.parameters(), **ADAM)
+    initialize(model, optimizer, opt_level="O2", half_dtype=torch.bfloat16, keep_fp32=kept)
+    output = model(**batch)
+    backward(output.loss, optimizer)
+    assert (output.logits is None) == fused
+    assert output.loss.item() == pytest.approx(in_fp32("Llama")[1][0].item(), rel=0.005)

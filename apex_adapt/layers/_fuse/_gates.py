@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ...amp._precise import is_precise, plain, precise
 from .._gated import geglu, swiglu
 from ._swap import Fused, Swap, is_ordinary, note_unfused
 from ._trial import Unproven, agree, argument_names, noise, twin, users_code
@@ -35,7 +36,9 @@ class Gate(NamedTuple):
     """The activation's submodules, which the kernel stands in for."""
 
     def __call__(self, *parts: Tensor) -> Tensor:
-        if parts[0].dtype is not parts[-1].dtype:  # as when only one projection is kept in fp32
+        if any(map(is_precise, parts)):  # A projection is kept in fp32.
+            return precise(self(*map(plain, parts)))
+        if parts[0].dtype is not parts[-1].dtype:
             wider = torch.promote_types(parts[0].dtype, parts[-1].dtype)
             parts = tuple(part.to(wider) for part in parts)
         if not self.gate_first:

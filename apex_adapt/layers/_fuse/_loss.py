@@ -11,6 +11,7 @@ from typing import Any, Callable
 from torch import Tensor, nn
 
 from ...amp._nested import map_leaves
+from ...amp._precise import is_precise
 from ._logits import DeferredLogits, Projection, warn_of_logits
 from ._swap import Fused, Swap, is_ordinary
 from ._trial import Unproven, argument_names
@@ -25,8 +26,12 @@ class Head(Fused):
 
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         """A deferred call runs later, hooks and all, so FSDP has the weight gathered for it."""
-        if self._defers and len(args) == 1 and not kwargs and is_ordinary(args[0]):
-            return DeferredLogits(Projection(self, args[0]), args[0])
+        if self._defers and len(args) == 1 and not kwargs:
+            hidden = args[0].to(self.weight.dtype) if is_precise(args[0]) else args[0]
+            if is_ordinary(hidden):
+                return DeferredLogits(Projection(self, hidden), hidden)
+        if self._defers:
+            warn_of_logits("the head was not called on one plain tensor")
         return self._call_now(*args, **kwargs)
 
     def _call_now(self, *args: Any, **kwargs: Any) -> Any:
