@@ -38,13 +38,13 @@ class Block:
             gradients.open_block(self._scaler, theirs)
         for gradients in self._members:
             # Two optimizers' early collectives could come in another order on another rank.
-            gradients.reducer.begin(self._scaler, not self._delays, overlap=len(members) == 1)
+            gradients.before_backward(self._scaler, not self._delays, overlap=len(members) == 1)
         return self._scaler.apply(loss)
 
     def close(self, loss: Tensor, delay_overflow_check: bool) -> None:
         scaler, loss = self._scaler, loss.detach()
         for gradients in self._members:
-            gradients.reducer.end(scaler, not self._delays, complete=True)
+            gradients.after_backward(scaler, not self._delays, complete=True)
         found_inf = scaler.found_inf if self._checks else None
         for gradients, served in self._opened:
             gradients.close_block(scaler, found_inf, self._delays, served)
@@ -62,7 +62,7 @@ class Block:
     def abandon(self) -> None:
         """After an exception the gradients are unscaled as ever, but the scale does not move."""
         for gradients in self._members:
-            gradients.reducer.end(self._scaler, not self._delays, complete=False)
+            gradients.after_backward(self._scaler, not self._delays, complete=False)
         found_inf = no_overflow(self._scaler.found_inf.device) if self._checks else None
         for gradients, served in self._opened:
             gradients.close_block(self._scaler, found_inf, False, served)

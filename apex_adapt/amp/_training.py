@@ -66,10 +66,9 @@ def _run_block(
     if block is None:
         yield loss
         return
-    was_in_block = False
     try:
         with disable_casts():
-            was_in_block = expect_backward(True)
+            expect_backward(block, True)
             scaled = block.open(loss)
             try:
                 yield scaled
@@ -77,11 +76,11 @@ def _run_block(
                 block.abandon()
                 raise
             block.close(loss, delay_overflow_check)
+            expect_backward(block, False)
     except BaseException:
         block.give_up()
+        expect_backward(block, False)
         raise
-    finally:
-        expect_backward(was_in_block)
 
 
 def _begin(

@@ -211,16 +211,24 @@ class Gradients:
         self.pending, self._plain_backward, self._repeated_skip = NOTHING, None, None
         self._snapshot = NO_GRADS if rows.mastered else None
         rows.reader.last = rows.model_reader.last = None
-        if buffers.combined:
-            buffers.combined.before_backward()
+
+    def before_backward(self, scaler: Scaler, reduces: bool, overlap: bool) -> None:
+        """Comes when all of the block's optimizers are open, since they may share weights."""
+        if self.buffers.combined:
+            self.buffers.combined.before_backward()
+        self.reducer.begin(scaler, reduces, overlap)
+
+    def after_backward(self, scaler: Scaler, reduces: bool, complete: bool) -> None:
+        """Comes before any of them is closed."""
+        self.reducer.end(scaler, reduces, complete)
+        if self.buffers.combined:
+            self.buffers.combined.after_backward()
 
     def close_block(
         self, scaler: Scaler, found_inf: Tensor | None, delay: bool, served: Collection[int]
     ) -> None:
         """Unscales the gradients or leaves that pending, and checks them unless `delay`."""
         buffers, rows, policy = self.buffers, self.buffers.rows, self.policy
-        if buffers.combined:
-            buffers.combined.after_backward()
         defers = policy.defers or (policy.narrow and not (scaler.is_one or self.shared))
         if delay or (defers and not buffers.master_grads.any()):
             if delay:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from typing import Callable, Iterable, Protocol, cast
-from weakref import ReferenceType, WeakValueDictionary, ref
+from weakref import ReferenceType, WeakSet, WeakValueDictionary, ref
 
 from torch import Tensor
 
@@ -76,7 +76,10 @@ _hook.__call__ = _tell_owners
 _ignore: Callable[[Tensor], None] = cast("deque[Tensor]", deque(maxlen=0)).append
 
 
-def expect_backward(expected: bool) -> bool:
-    """Says whether a block is open, and returns whether one was."""
-    before, _hook.__call__ = _hook.__call__, _ignore if expected else _tell_owners
-    return before is _ignore
+_open_blocks: WeakSet[object] = WeakSet()  # One that Ctrl-C has left behind drops out by itself.
+
+
+def expect_backward(block: object, expected: bool) -> None:
+    """Says whether `block` is open."""
+    (_open_blocks.add if expected else _open_blocks.discard)(block)
+    _hook.__call__ = _ignore if _open_blocks else _tell_owners

@@ -11,6 +11,7 @@ from torch import nn
 
 import apex_adapt
 from apex_adapt import amp, optimizers
+from apex_adapt.gradients import _owners
 from tests.training import backward, initialize
 
 SOURCE = str(Path(apex_adapt.__file__).parent.parent / "apex_adapt"), "backends"
@@ -114,4 +115,5 @@ def test_training_goes_on_after_an_interrupt_in_a_later_iteration(make, options,
         model.load_state_dict(zeros)
         assert_learns(model, optimizer, place)
         assert torch.is_autocast_enabled("cpu") == (options["opt_level"] == "O1"), place
+        assert _owners._hook.__call__ is _owners._tell_owners, "a plain backward would go unseen"
     assert len(seen) > 200

@@ -15,7 +15,7 @@ SELECTION = """not 3 and (
 
 def test_each_scheme_trains_as_one_process_does():
     files = [f"tests/parallel/test_{name}.py" for name in SCHEMES]
-    options = ["-k", " ".join(SELECTION.split()), "-W", "ignore:TypedStorage"]
+    options = ["-k", " ".join(SELECTION.split())]
     assert count_passed("a2", *files, *options) >= 15
 
 
