@@ -59,11 +59,14 @@ class Combined:
                 views.attach_zeros()
 
     def after_backward(self) -> None:
-        if self._options.persistent and self.model_views:
+        if self._options.persistent:
             for views, _ in self.model_views:
                 views.detach_unwritten()
-            if self._rows.mastered:  # A 16-bit gradient that arrived on its own gets its view now.
-                self._half_views.gather(self._rows.model_reader.read())
+
+    def gather_halves(self) -> None:
+        """A 16-bit gradient that arrived on its own gets its view."""
+        if self._options.persistent and self.model_views and self._rows.mastered:
+            self._half_views.gather(self._rows.model_reader.read())
 
     def gather_scaled(self) -> None:
         for views, _ in self.model_views:

@@ -191,7 +191,8 @@ class Gradients:
     def open_block(self, scaler: Scaler, served: Collection[int]) -> None:
         """Brings the sum so far to the scale of the coming backward."""
         buffers, rows, pending = self.buffers, self.buffers.rows, self.pending
-        consumed, self.phase = self.phase in _CONSUMED, Phase.IN_BACKWARD
+        consumed, was_checked = self.phase in _CONSUMED, self.phase is not Phase.DELAYED
+        self.phase = Phase.IN_BACKWARD
         zeroed = []
         if rows.mastered and consumed:
             plain_backward = self._plain_backward is not None
@@ -202,7 +203,7 @@ class Gradients:
 
         has_sums = any_grad(rows.weights) or buffers.master_grads.any()
         if has_sums:
-            self._rescale_sums(scaler, served)
+            self._rescale_sums(scaler, served, self.overflow.skip if was_checked else None)
         elif self.overflow.had_grads:  # The script has cleared whatever overflowed.
             self.overflow.clear()
         for weight, grad in zeroed:
@@ -229,6 +230,8 @@ class Gradients:
     ) -> None:
         """Unscales the gradients or leaves that pending, and checks them unless `delay`."""
         buffers, rows, policy = self.buffers, self.buffers.rows, self.policy
+        if buffers.combined:
+            buffers.combined.gather_halves()
         defers = policy.defers or (policy.narrow and not (scaler.is_one or self.shared))
         if delay or (defers and not buffers.master_grads.any()):
             if delay:
@@ -529,9 +532,8 @@ class Gradients:
         groups: list[Group] = [*self.reducer.reduction(self.buffers).flag_groups]
         self.overflow.record_unscaled(found_inf, [*groups, *self.policy.flag_groups])
 
-    def _rescale_sums(self, scaler: Scaler, served: Collection[int]) -> None:
-        rows, skip = self.buffers.rows, self.overflow.skip
-        scale = scaler.scale
+    def _rescale_sums(self, scaler: Scaler, served: Collection[int], skip: Tensor | None) -> None:
+        rows, scale = self.buffers.rows, scaler.scale
         factor = None if scaler.is_one else scale
         if self.pending.factor is not None:
             factor = scale * self.pending.factor

@@ -55,7 +55,7 @@ class Link:
         dtype: the weight's, at that time.
         weight_version: the weight's, when the master was last published.
         shown_at: the step count and the weight's version, when the user was last given the master.
-        adopted_at: the count of steps and forwards, when the weight was last adopted.
+        adopted_at: the count of steps and forwards, and the weight's version, at its last adoption.
     """
 
     __slots__ = (
@@ -75,7 +75,11 @@ class Link:
         with torch.inference_mode(False):  # an inference tensor has no version counter
             self.master = MasterWeight(values.to(torch.promote_types(values.dtype, torch.float32)))
         self.version, self.dtype = self.master._version, weight.dtype
-        self.weight_version, self.shown_at, self.adopted_at = weight._version, _NOT_SHOWN, -1
+        self.weight_version, self.shown_at, self.adopted_at = (
+            weight._version,
+            _NOT_SHOWN,
+            _NOT_SHOWN,
+        )
         keys = id(weight), id(self.master)
         self.weight = weakref.ref(weight, partial(_forget, _links, keys))
         self.master.attach(self)
@@ -92,8 +96,9 @@ class Link:
         return Tensor.detach(self.master)
 
     def catch_up(self) -> None:
-        """Adopts the weight, unless that has been done since the last step or forward."""
-        if self.adopted_at != Counts.steps + Counts.forwards and self.weight() is not None:
+        """Adopts the weight, unless that has been done since the last step, forward or write."""
+        weight, now = self.weight(), Counts.steps + Counts.forwards
+        if weight is not None and self.adopted_at != (now, weight._version):
             Masters([self]).adopt_weights()
 
     def write_weight(self, weight: Tensor) -> None:
@@ -272,8 +277,10 @@ class Masters:
         (weights, on_other_device), masters = self._current_weights(), self.values()
         if on_other_device:
             weights = Column.of(w.to(m.device) for w, m in zip(self.weights, self.tensors))
-        for link in self.links:  # first, since a backend in plain torch writes as a user would
-            link.adopted_at = Counts.steps + Counts.forwards
+        # This comes first, since a backend in plain torch writes as a user would.
+        for link, version in zip(self.links, versions(self.weights)):
+            link.adopted_at = Counts.steps + Counts.forwards, version
+            link.shown_at = link.shown_at[0], version
         for launch in self._adopt.launches({"param": masters, "weight": weights}):
             launch.backend.adopt_weights(launch.tables)
 

@@ -35,9 +35,9 @@ class Gate(NamedTuple):
     modules: Mapping[str, type]
     """The activation's submodules, which the kernel stands in for."""
 
-    def __call__(self, *parts: Tensor) -> Tensor:
+    def apply(self, *parts: Tensor) -> Tensor:
         if any(map(is_precise, parts)):  # A projection is kept in fp32.
-            return precise(self(*map(plain, parts)))
+            return precise(self.apply(*map(plain, parts)))
         if parts[0].dtype is not parts[-1].dtype:
             wider = torch.promote_types(parts[0].dtype, parts[-1].dtype)
             parts = tuple(part.to(wider) for part in parts)
@@ -86,7 +86,7 @@ class GatedMLP(Fused):
         (x,) = (*args, *kwargs.values())
         if not self._gate.serves(self, x):
             return self._own_forward(x)
-        x = self._gate(*[getattr(self, name)(x) for name in self._before_gate])
+        x = self._gate.apply(*[getattr(self, name)(x) for name in self._before_gate])
         for name in self._after_gate:
             x = getattr(self, name)(x)
         return x
@@ -101,7 +101,7 @@ class GatedExperts(Fused):
 
     def _apply_gate(self, gate_up: Tensor) -> Tensor:
         if not torch.onnx.is_in_onnx_export() and self._gate.serves(self, gate_up):
-            return self._gate(gate_up)
+            return self._gate.apply(gate_up)
         original: Any = super()
         return original._apply_gate(gate_up)
 
