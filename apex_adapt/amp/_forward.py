@@ -113,7 +113,7 @@ class CastForward:
         return self.run_on(self.model, args, kwargs)
 
     def run_on(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """`torch.export` of torch 2.4 must reach the weights through the module that it is given."""
+        """`torch.export` of torch 2.4 must reach the weights through the module that it has."""
         if self.inputs is None:
             result = self._inner(model, args, kwargs)
         else:

@@ -158,11 +158,11 @@ def before_module_forward(module: nn.Module, args: tuple[Any, ...]) -> Any:
     A layer may check its input's dtype or pass it to a kernel of its own, so a `PreciseTensor` is
     rounded before it gets there.
     """
-    weights = module._parameters.values()
     if not torch.compiler.is_compiling():
+        weights = module._parameters.values()
         prepare_forward(links_of(weights), filter(torch.is_tensor, weights))
     if args and is_precise(args[0]) and not module._modules:
-        for weight in weights:
+        for weight in module._parameters.values():
             if weight is not None and weight.dtype in (torch.float16, torch.bfloat16):
                 return (args[0].to(weight.dtype), *args[1:])
     return None

@@ -97,11 +97,12 @@ def test_a_buffer_does_the_same_when_compiled(use):
     torch._dynamo.reset()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="the compiler traces no tensor subclass")
 def test_a_model_with_buffers_exports():
     model, x = Buffered(add_row), torch.randn(4, 8)
     at_o2(model)
     torch.testing.assert_close(
-        torch.export.export(model, (x,), strict=False).module()(x), model(x), atol=0.02, rtol=0
+        torch.export.export(model, (x,)).module()(x), model(x), atol=0.02, rtol=0
     )
 
 

@@ -223,6 +223,7 @@ def test_another_rotation_under_the_same_name_is_left(monkeypatch):
     assert "does not rotate the two halves" in layers.fuse_layers(Attention()).skipped[""]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="the compiler cannot trace the placeholder")
 def test_a_fused_model_compiles_to_one_graph(tokens):
     model = fused_copy(llama())
     expected = with_gradients(model, model(tokens, tokens).loss)
