@@ -110,17 +110,12 @@ class CastForward:
         self._install()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.run_on(self.model, args, kwargs)
-
-    def run_on(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """`torch.export` of torch 2.4 must reach the weights through the module that it has."""
         if self.inputs is None:
-            result = self._inner(model, args, kwargs)
+            result = self._inner(*args, **kwargs)
         else:
-            dtype = self._input_dtype(model, self.inputs)
+            dtype = self._input_dtype(self.inputs)
             args = tuple([self._cast(index, x, dtype) for index, x in enumerate(args)])
-            kwargs = {key: self._cast(key, x, dtype) for key, x in kwargs.items()}
-            result = self._run(model, args, kwargs)
+            result = self._run(args, {key: self._cast(key, x, dtype) for key, x in kwargs.items()})
         if self.precise_outputs:
             return map_leaves(_precise.precise, result)
         return result if self.outputs is None else cast_floats(result, self.outputs)
@@ -142,10 +137,10 @@ class CastForward:
             return cast_floats(value, dtype)
         return map_leaves(_precise.precise, value) if dtype.itemsize < 4 else value
 
-    def _input_dtype(self, model: nn.Module, cast_to: torch.dtype) -> torch.dtype:
+    def _input_dtype(self, cast_to: torch.dtype) -> torch.dtype:
         """That of the weights, should the user since have converted them all, as by `float()`."""
         found = []
-        for param in _parameters(model):
+        for param in _parameters(self.model):
             if param.dtype == cast_to or not param.is_floating_point():
                 return cast_to
             found.append(param.dtype)
@@ -154,25 +149,25 @@ class CastForward:
         halves = [dtype for dtype in found if dtype.itemsize < 4]
         return (halves or found)[-1]
 
-    def _inner(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _inner(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.replaced is not None:
             return self.replaced(*args, **kwargs)
-        return type(model).forward(model, *args, **kwargs)
+        return type(self.model).forward(self.model, *args, **kwargs)
 
-    def _run(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # O1's casts are on for a module that is kept in fp32, or because of another model.
         with disable_casts():
             if torch.compiler.is_dynamo_compiling():
-                return self._inner(model, args, kwargs)
+                return self._inner(*args, **kwargs)
             if torch.compiler.is_compiling():  # `torch.export`, which runs this on fake tensors
                 buffers = (b for x, b in self.model.named_buffers() if x in self.precise_buffers)
                 with _precise.OnFakeTensors(buffers):
-                    return self._inner(model, args, kwargs)
+                    return self._inner(*args, **kwargs)
             if self._links[0] != Counts.relinks:
                 self._links = Counts.relinks, links_of(self.model.parameters())
             prepare_forward(self._links[1], temporaries)
             try:
-                return self._inner(model, args, kwargs)
+                return self._inner(*args, **kwargs)
             except RuntimeError as error:
                 is_mismatch = type(error) is RuntimeError and _DTYPE_MISMATCH.search(str(error))
                 if not is_mismatch or self.outputs is None:
@@ -225,7 +220,7 @@ def _new_forward(original: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return self._amp_forward.run_on(self, args, kwargs)
+        return self._amp_forward(*args, **kwargs)
 
     forward.__doc__ = original.__doc__
     with suppress(ValueError):  # a scripted method has no signature

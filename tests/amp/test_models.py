@@ -309,7 +309,7 @@ def test_scripted_and_traced_models_train(opt_level, convert):
 
 def test_a_cast_model_exports():
     model, x = initialize(mlp().eval(), opt_level="O2"), batch(0)[0]
-    assert_identical(torch.export.export(model, (x,)).module()(x), model(x))
+    assert_identical(torch.export.export(model, (x,), strict=False).module()(x), model(x))
 
 
 @levels
