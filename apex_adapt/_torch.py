@@ -75,6 +75,14 @@ def disable_dynamo(function: _Function) -> _Function:
     return cast(_Function, torch._disable_dynamo(function))  # type: ignore[attr-defined]
 
 
+def dynamo_modules() -> tuple[Any, Callable[[], Any]]:
+    """The compiler's code for `nn.Module`s, and what gives its current trace. Slow to import."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._dynamo.variables import nn_module
+
+    return nn_module, InstructionTranslator.current_tx
+
+
 ATTRIBUTES = {
     "Tensor": ("_base", "_is_zerotensor", "_use_count", "_version"),
     "DTensor": ("_local_tensor",),

@@ -101,6 +101,7 @@ class CastOverrides(Overrides):
         if has_weights and before_module_forward not in module._forward_pre_hooks.values():
             # A scripted module hides the method.
             nn.Module.register_forward_pre_hook(module, before_module_forward)
+            _compiler.allow_export_with(before_module_forward)
         return super().put_on(module)
 
     def remove(self) -> None:
@@ -180,8 +181,8 @@ class _BeingCopied:
     def __deepcopy__(self, memo: dict[Any, Any]) -> None:
         _equip_copy(*copy.deepcopy(self._arguments, memo))
         for weight in self._weights:
-            if weight.numel() and has_plain_storage(weight):
-                copied = copy.deepcopy(weight, memo)
+            copied = copy.deepcopy(weight, memo)  # a fake tensor, if the compiler is copying
+            if weight.numel() and has_plain_storage(copied):
                 if Copy not in memo:
                     memo[Copy] = Copy(weight, copied)
                 memo[Copy].add(copied)
@@ -196,6 +197,7 @@ def _equip_copy(
     """`module` has no state yet. Stored models name this function."""
     overrides = _installed[module] = CastOverrides(module)
     overrides.keeps_fp32 = keeps_fp32
+    _compiler.allow_export_with(before_module_forward)
     if precise or keeps_fp32:
         _compiler.allow_subclasses()
     for buffer in precise:

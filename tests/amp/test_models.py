@@ -307,9 +307,13 @@ def test_scripted_and_traced_models_train(opt_level, convert):
     assert_identical(list(model.state_dict().values()), list(amp.master_params(optimizer)))
 
 
-def test_a_cast_model_exports():
-    model, x = initialize(mlp().eval(), opt_level="O2"), batch(0)[0]
-    assert_identical(torch.export.export(model, (x,), strict=False).module()(x), model(x))
+@pytest.mark.parametrize("options", [{}, {"strict": True}], ids=["default", "strict"])
+def test_a_cast_model_exports(options):
+    model, x = mlp().eval(), batch(0)[0]
+    model, optimizer = initialize(model, torch.optim.SGD(model.parameters(), 0.1), opt_level="O2")
+    for step in range(3):
+        assert_identical(torch.export.export(model, (x,), **options).module()(x), model(x))
+        train(model, optimizer, [step])
 
 
 @levels
