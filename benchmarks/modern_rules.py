@@ -78,10 +78,10 @@ def muon_loss() -> Iterator[Row]:
 
     2 layers of width 128 learn the bytes of Python's language reference, in 600 steps of 16 windows
     of 64, at O2 in bf16, with a clip to 1 and a rate that falls linearly to 0. Each optimizer runs
-    at three rates, from the same weights and on the same batches. Muon has
+    at four rates, from the same weights and on the same batches. Muon has
     `adjust_lr_fn="match_rms_adamw"`. A figure is the mean training loss of 50 steps, of one seed.
     """
-    for lr in (3e-3, 1e-2, 3e-2):
+    for lr in (1e-3, 3e-3, 1e-2, 3e-2):
         for name in ("AdamW", "Muon"):
             means = torch.tensor(_losses(name, lr, steps=600)).view(-1, 50).mean(1).tolist()
             ends = (50, 100, 200, 300, 400, 500, 600)

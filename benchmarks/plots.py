@@ -33,12 +33,12 @@ def loss_curves(recorded: Recorded, path: Path) -> None:
         "storage_fine_tune": "A fine-tune of distilgpt2",
         "muon_loss": "Muon and AdamW",
     }
-    figure = Figure(figsize=(11, 3.4), layout="constrained")
+    figure = Figure(figsize=(11, 5), layout="constrained")
     for axes, (name, title) in zip(figure.subplots(1, 3), titles.items()):
         for case, figures in recorded(name).items():
             points = [(int(x[5:]), float(y)) for x, y in figures.items() if x.startswith("Step ")]
             axes.plot(*zip(*points), "--" if case.startswith("AdamW") else "-", label=case)
         axes.set(title=title, xlabel="Step", ylabel="Loss")
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(fontsize="small", frameon=False)
+        axes.legend(fontsize="small", frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.2))
     figure.savefig(path, dpi=100)

@@ -168,7 +168,10 @@ class _Trial:
         centerings = (True,) if bias else (False, True)
         offsets = (0.0, 1.0) if weight else (0.0,)
         epsilons = (getattr(self.module, self.eps_name),) if self.eps_name else _USUAL_EPS
-        return [Form(*some, weight, bias) for some in product(centerings, offsets, epsilons)]
+        return [
+            Form(centered, offset, eps, weight, bias)
+            for centered, offset, eps in product(centerings, offsets, epsilons)
+        ]
 
     def _complete(self, form: Form, x: Tensor) -> dict[str, Any]:
         """Adds the layouts and the dtypes to a form that holds for the input `x`."""
