@@ -165,8 +165,8 @@ class NarrowShare {
       const MomentFormat format = formats_.slots[i];
       float inverse = 0;
       if (format.has_scales()) {
-        // The shuffles also keep this store behind every thread's load of the old scale.
         const float scale = format.scale_for(merge_warp(largest[i], Norm{INFINITY}));
+        __syncwarp();  // Every thread has loaded the old scale. A shuffle orders no memory access.
         if (threadIdx.x % kWarp == 0) scale_of(i) = scale;
         inverse = 1 / scale;
       }

@@ -59,6 +59,7 @@ inline void sincospif(float x, float* sine, float* cosine) {
 
 inline void __syncthreads() { emulator::barrier(false); }
 inline int __syncthreads_or(int vote) { return emulator::barrier(vote); }
+inline void __syncwarp() { emulator::warp_barrier(); }
 
 template <class T>
 T __shfl_xor_sync(unsigned lanes, T value, int distance) {

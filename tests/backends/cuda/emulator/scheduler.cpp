@@ -150,6 +150,14 @@ bool barrier(bool vote) {
   return votes;
 }
 
+void warp_barrier() {
+  Meeting& meeting = warp_meetings[threadIdx.x / kWarp];
+  void* token = meeting.slots[meeting.round % 2];
+  release(token);
+  meet(meeting, kWarp);
+  acquire(token);
+}
+
 uint64_t shuffle(unsigned lanes, uint64_t value, unsigned source_lane) {
   Meeting& meeting = warp_meetings[threadIdx.x / kWarp];
   uint64_t* slots = meeting.slots[meeting.round % 2];

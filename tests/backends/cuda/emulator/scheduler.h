@@ -15,6 +15,7 @@ cudaError_t run_grid(const cudaLaunchConfig_t& config, const std::function<void(
 
 // Returns whether any thread voted true.
 bool barrier(bool vote);
+void warp_barrier();
 uint64_t shuffle(unsigned lanes, uint64_t value, unsigned source_lane);
 
 // A device-side assertion. Unlike a GPU's, it fails its own launch and leaves later ones working.
