@@ -6,6 +6,7 @@ whole tensor. So every rank, thread count and backend draws alike, and there is 
 
 from __future__ import annotations
 
+from itertools import accumulate
 from typing import Sequence
 
 import torch
@@ -29,13 +30,15 @@ def draw(parts: Sequence[tuple[Place, int, int]], step: int, device: torch.devic
         key = _mix(place.stream + _mix(step)) + (place.first + start - total) * _STRIDE
         keys.append(_signed(key))
         total += length
-    x = torch.arange(total, dtype=torch.int32, device=device) * _signed(_STRIDE)
+    positions = torch.arange(total, dtype=torch.int32, device=device)
+    x = positions * _signed(_STRIDE)
     lengths = [length for _, _, length in parts]
     if x.is_cpu:
         torch._foreach_add_(x.split(lengths), keys)
-    else:  # That op may take a launch for each part of integers.
-        keys_and_lengths = torch.tensor([keys, lengths], dtype=torch.int32).to(device)
-        x += keys_and_lengths[0].repeat_interleave(keys_and_lengths[1].long(), output_size=total)
+    else:  # That op may take a launch for each part, and `repeat_interleave` syncs on a 910A.
+        table = torch.tensor([keys, [*accumulate(lengths)]], dtype=torch.int32).to(device)
+        part = torch.searchsorted(table[1], positions, out_int32=True, right=True)
+        x += table[0].index_select(0, part)
     x = (x ^ ((x >> 16) & 0xFFFF)) * _FIRST_ROUND
     return x ^ ((x >> 15) & 0x1FFFF)
 
