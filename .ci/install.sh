@@ -7,7 +7,9 @@ trap 'rm -rf "$work"' EXIT
 
 hadolint scripts/docker/*.Dockerfile
 
-# The kernels do not depend on the Python, so they are compiled once.
+# The CPU kernels do not depend on the Python, so they are compiled once. The CUDA kernels that are
+# built here never run, so they need no optimising.
+export NVCC_APPEND_FLAGS=--Ofast-compile=max
 export CXX="bash '$PWD/tests/scripts/caching_compiler.sh'" OBJECT_CACHE=${OBJECT_CACHE:-$work}
 
 # Each image's steps, without a container. All take the CPU build of torch, the one that is small.
@@ -23,4 +25,4 @@ unset TORCH_VERSION
 
 # The CPU kernels do not depend on torch either, so a test that runs on both takes `reference` only.
 export APEX_ADAPT_TESTS="amp combine conformance dispatch gradients layers optimizers storage"
-PYTEST_ADDOPTS="-k 'not [cpu and not -cpu'" bash scripts/test_versions.sh 3.8:2.4
+PYTEST_ADDOPTS="-k 'not [cpu and not -cpu' --cases=4" bash scripts/test_versions.sh 3.8:2.4

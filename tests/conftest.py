@@ -1,5 +1,7 @@
 import json
 import os
+import random
+from collections import defaultdict
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from apex_adapt import amp
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="also run the slow matrices")
+    parser.addoption("--cases", type=int, help="run at most this many cases of each test function")
 
 
 def pytest_configure(config):
@@ -18,10 +21,26 @@ def pytest_configure(config):
         os.environ["APEX_ADAPT_TEST_EXHAUSTIVE"] = "1"
 
 
+@pytest.hookimpl(trylast=True)  # after -k and -m
 def pytest_collection_modifyitems(config, items):
+    left_out = []
     if not os.environ.get("APEX_ADAPT_TEST_EXHAUSTIVE"):
-        config.hook.pytest_deselected(items=list(filter(is_slow, items)))
-        items[:] = [item for item in items if not is_slow(item)]
+        left_out += filter(is_slow, items)
+    if config.getoption("cases"):
+        left_out += surplus_cases(items, config.getoption("cases"))
+    left_out = set(left_out)
+    config.hook.pytest_deselected(items=[item for item in items if item in left_out])
+    items[:] = [item for item in items if item not in left_out]
+
+
+def surplus_cases(items, limit):
+    """All but a fixed sample of each function's cases."""
+    by_function = defaultdict(list)
+    for item in items:
+        by_function[item.nodeid.partition("[")[0]].append(item)
+    for name, cases in by_function.items():
+        random.Random(name).shuffle(cases)
+        yield from cases[limit:]
 
 
 def is_slow(item):

@@ -1,6 +1,7 @@
 import os
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -56,8 +57,13 @@ def compare_with_scalar(family, folder, cxx, isa, flags, link_flags=(), launcher
         driver, calls = "compare_layers", recorded_layer_calls()
         units = [*cpu.layer_units(cxx, "scalar"), *cpu.layer_units(candidate, isa)]
         units, cases = [*units, *cpu.layer_support_units(cxx)], len(calls)
-    options = [*cxx, *cpu.FLAGS, "-O1", f"-DCANDIDATE={isa}"]
+    options = [*cxx, *cpu.FLAGS, f"-DCANDIDATE={isa}"]
     units.append(Unit("driver", f"tests/backends/cpu/{driver}.cpp", options))
+    # Only a real instruction set's kernels are worth compiling as they ship.
+    units = [
+        unit if "-DISA_NEON" in unit.command else replace(unit, command=[*unit.command, "-O1"])
+        for unit in units
+    ]
     program = build(Recipe(units, cxx, [*link_flags, "-fopenmp"]), folder, "compare")
     command = [*launcher, program]
     result = subprocess.run(command, input=b"".join(calls), capture_output=True, timeout=300)

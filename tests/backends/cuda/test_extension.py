@@ -171,6 +171,7 @@ def test_without_a_toolkit_pip_fetches_nvcc_and_builds_the_listed_architecture(t
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(*ignored))
     switches = {"APEX_CUDA_EXT": "1", "APEX_CPP_EXT": "0", "APEX_PARALLEL_BUILD": "2"}
     settings = {**switches, "CUDA_HOME": str(tmp_path), "TORCH_CUDA_ARCH_LIST": "8.6"}
+    settings["NVCC_APPEND_FLAGS"] = "--Ofast-compile=max"  # the machine code is not looked at
     run_python("-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, source, env=settings)
 
     with zipfile.ZipFile(*tmp_path.glob("*.whl")) as wheel:

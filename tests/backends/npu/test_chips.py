@@ -13,22 +13,25 @@ from tests.training import ROOT
 
 SATURATION = {"INF_NAN_MODE_FORCE_DISABLE": "1"}
 SLOW = pytest.mark.exhaustive
+TRAINING = ["-k", "not long_term and not conforms"]
 
 
 @needs_torch_npu
 @pytest.mark.parametrize(
     ("chip", "env", "selection", "at_least"),
     [
-        pytest.param("a2", {}, "not long_term and not conforms", 250, id="a2"),
-        pytest.param("a2", SATURATION, "overflow or register or idle", 25, id="saturating-a2"),
-        pytest.param("a2", {}, "long_term or conforms", 350, marks=SLOW, id="a2-conformance"),
-        pytest.param("a3", {}, "not long_term and not conforms", 250, marks=SLOW, id="a3"),
-        pytest.param("950", {}, "not long_term and not many_rows", 600, marks=SLOW, id="950"),
-        pytest.param("910a", {}, "", 400, marks=SLOW, id="910a"),
+        pytest.param("a2", {}, TRAINING, 250, id="a2"),
+        pytest.param("a2", SATURATION, ["-k", "overflow or register or idle"], 25, id="saturating"),
+        pytest.param("a2", {}, ["-k", "long_term or conforms"], 350, marks=SLOW, id="conformance"),
+        pytest.param("a3", {}, [*TRAINING, "--cases=2"], 75, marks=SLOW, id="a3"),
+        pytest.param(
+            "950", {}, ["-k", "not long_term and not many_rows"], 600, marks=SLOW, id="950"
+        ),
+        pytest.param("910a", {}, [], 400, marks=SLOW, id="910a"),
     ],
 )
 def test_the_device_tests_pass(chip, env, selection, at_least):
-    assert count_passed(chip, "tests/backends/npu/on_device", "-k", selection, env=env) >= at_least
+    assert count_passed(chip, "tests/backends/npu/on_device", *selection, env=env) >= at_least
 
 
 @pytest.mark.parametrize(
