@@ -8,8 +8,6 @@
 
 namespace apex_adapt::cpu {
 
-constexpr int64_t kAhead = 384;  // how many elements before their use a pass fetches them
-
 struct Chunk {
   int64_t length;
   Array spans[kMaxColumns];

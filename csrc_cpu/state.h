@@ -56,10 +56,11 @@ class WideState {
   }
 
  private:
-  // The processor's own prefetcher stops at each page.
+  static constexpr int64_t kAhead = 128;  // how many elements before their use they are fetched
+
+  // The processor's own prefetcher stops at each page. What lies past the chunk is often the next.
   APEX_INLINE void fetch_ahead(Lanes lanes) const {
     const Lanes ahead{lanes.start + kAhead, kLanes};
-    if (ahead.start >= length_) return;
     ahead.prefetch(param_);
     ahead.prefetch(grad_);
     for (float* slot : slots_) {
@@ -94,7 +95,7 @@ class NarrowState {
 
  private:
   static constexpr int kRegisters = kGroup / kLanes;
-  static constexpr int64_t kNarrowAhead = 2 * kAhead;  // the elements are half the size or less
+  static constexpr int64_t kAhead = 768;  // as in WideState, for smaller elements
 
   APEX_INLINE Array column(int index, Dtype dtype) const {
     return {chunk_.columns[index].data, dtype};
@@ -103,7 +104,7 @@ class NarrowState {
   APEX_INLINE void fetch_ahead(int64_t start) const {
     const Formats<kSlots> formats = known_.get();
     const auto fetch = [&](Array array) LAMBDA_INLINE {
-      if (array) Lanes{start + kNarrowAhead, kLanes}.prefetch(array);
+      if (array) Lanes{start + kAhead, kLanes}.prefetch(array);
     };
     fetch(column(kParam, formats.param.weight));
     fetch(column(kRemainder, formats.param.remainder));
@@ -196,7 +197,15 @@ class NarrowState {
 
 template <class Rule, class Visit>
 APEX_INLINE void with_state(const Chunk& chunk, Visit visit) {
-  visit(WideState<Rule::kSlots>(chunk));
+  const auto is_fp32 = [&](int column) { return chunk.spans[column].dtype == Dtype::float32; };
+  if (!is_fp32(kParam) || !is_fp32(kGrad) || chunk.spans[kWeight]) {
+    return visit(WideState<Rule::kSlots>(chunk));
+  }
+  // Restating the dtypes as constants gives plain fp32 a loop that does not branch on them.
+  Chunk plain = chunk;
+  plain.spans[kParam].dtype = plain.spans[kGrad].dtype = Dtype::float32;
+  plain.spans[kWeight] = {};
+  visit(WideState<Rule::kSlots>(plain));
 }
 
 template <class Rule, class Visit>

@@ -36,6 +36,8 @@ class Tasks {
   }
 
  private:
+  static constexpr int64_t kRunUp = 384;  // elements
+
   struct Start {
     int64_t row, start;
   };
@@ -55,7 +57,7 @@ class Tasks {
   // The processor's own prefetcher needs a run-up, which small tensors are too short to give it.
   static void prefetch(const Chunk& chunk) {
     for (const Array& span : chunk.spans) {
-      const int64_t bytes = span ? std::min(chunk.length, kAhead) * size_of_any(span.dtype) : 0;
+      const int64_t bytes = span ? std::min(chunk.length, kRunUp) * size_of_any(span.dtype) : 0;
       for (int64_t at = 0; at < bytes; at += 64)
         __builtin_prefetch(static_cast<char*>(span.data) + at);
     }
