@@ -81,7 +81,8 @@ def contrib_kernels() -> Iterator[Row]:
 
     Forward plus backward with the default allocator, as medians of interleaved runs. The peer is
     the same maths in eager torch, and for the transducer also torchaudio's `rnnt_loss`, if that
-    imports. The focal loss's peer gets its one-hot targets ready made.
+    imports. The focal loss's peer gets its one-hot targets ready made. The peers make large
+    temporaries, so they take two or three times as long whenever glibc maps those afresh.
     """
     for dtype, kind in ((torch.float32, "fp32"), (torch.bfloat16, "bf16")):
         case, torchaudio = transducer(dtype)
