@@ -64,7 +64,7 @@ set_up() {
   # The tests' packages include the demo's.
   if ! grep -qsxF "$(fingerprint)" "$stamp" "$VENV/installed-test"; then
     install_torch
-    echo "Building apex-adapt"
+    echo "Building apex-adapt, which takes a minute or more"
     "$VENV/bin/python" -m pip install --quiet --editable "${ROOT}[$1]"
     fingerprint >"$stamp"
   fi

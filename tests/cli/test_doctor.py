@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import os
 import subprocess
@@ -62,6 +63,8 @@ def test_a_broken_torch_is_a_finding(torch_source, message, shadow):
 
 @pytest.mark.parametrize("provider", ["none", "apex-adapt", "another project"])
 def test_it_says_whose_apex_would_be_imported(provider, shadow):
+    if provider == "none" and importlib.util.find_spec("apex"):
+        pytest.skip("an apex is installed")
     env = shadow("torch/__init__.py", "raise OSError")  # the rest of the report is not needed
     if provider != "none":
         ours = (ROOT / "dropin/src/apex/__init__.py").read_text()

@@ -129,9 +129,10 @@ def test_importing_is_silent_patches_nothing_and_chooses_no_device():
         import sys, torch, importlib.util
         owners = torch, torch.Tensor, torch.nn.functional, torch.nn.Module, torch.cuda
         before = [dict(vars(owner)) for owner in owners]
+        installed = importlib.util.find_spec("apex")
         import apex_adapt.compat
-        assert importlib.util.find_spec("apex") is None
-        sys.path.append("dropin/src")
+        assert importlib.util.find_spec("apex") == installed
+        sys.path.insert(0, "dropin/src")
         import apex
         assert not {"apex_adapt.layers", "apex_adapt.parallel", "torch._dynamo"} & set(sys.modules)
         apex.amp, apex.optimizers, apex.normalization, apex.parallel, apex.fp16_utils
