@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from typing import Callable, List, NamedTuple, Optional, Sequence
+from typing import Callable, Collection, List, NamedTuple, Optional, Sequence
 
 import torch
 from torch import Tensor
@@ -63,10 +63,14 @@ class Combined:
             for views, _ in self.model_views:
                 views.detach_unwritten()
 
-    def gather_halves(self) -> None:
-        """A 16-bit gradient that arrived on its own gets its view."""
+    def gather_halves(self, served: Collection[int]) -> None:
+        """A 16-bit gradient that arrived on its own gets its view.
+
+        One of `served` stays, or the optimizer that watches it would take the move for an edit.
+        """
         if self._options.persistent and self.model_views and self._rows.mastered:
-            self._half_views.gather(self._rows.model_reader.read())
+            grads = self._rows.model_reader.read()
+            self._half_views.gather(self._rows.without(grads, served) if served else grads)
 
     def gather_scaled(self) -> None:
         for views, _ in self.model_views:

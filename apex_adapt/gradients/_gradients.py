@@ -191,11 +191,11 @@ class Gradients:
     def open_block(self, scaler: Scaler, served: Collection[int]) -> None:
         """Brings the sum so far to the scale of the coming backward."""
         buffers, rows, pending = self.buffers, self.buffers.rows, self.pending
-        consumed, was_checked = self.phase in _CONSUMED, self.phase is not Phase.DELAYED
+        consumed, plain_backward = self.phase in _CONSUMED, self._plain_backward is not None
+        was_checked = self.phase is not Phase.DELAYED and not plain_backward
         self.phase = Phase.IN_BACKWARD
         zeroed = []
         if rows.mastered and consumed:
-            plain_backward = self._plain_backward is not None
             zeroed = buffers.master_grads.start_afresh(self._snapshot or NO_GRADS, plain_backward)
         if rows.mastered and (consumed or pending is NOTHING):
             halves = rows.masters.weights
@@ -231,7 +231,7 @@ class Gradients:
         """Unscales the gradients or leaves that pending, and checks them unless `delay`."""
         buffers, rows, policy = self.buffers, self.buffers.rows, self.policy
         if buffers.combined:
-            buffers.combined.gather_halves()
+            buffers.combined.gather_halves(served)
         defers = policy.defers or (policy.narrow and not (scaler.is_one or self.shared))
         if delay or (defers and not buffers.master_grads.any()):
             if delay:

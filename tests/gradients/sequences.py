@@ -151,6 +151,7 @@ class Status:
     clipped: bool = False
     takes_plain: bool = True  # Nothing scaled is left on the model, so a plain backward may add.
     has_plain: bool = False
+    deferred: bool = False  # The unscale is still to come, and will bring any clip with it.
 
 
 class Run:
@@ -228,6 +229,10 @@ class Run:
 
     def everyone(self):
         return list(range(len(self.groups)))
+
+    def master_params(self, o):
+        self.status[o].deferred = False
+        return amp.master_params(self.optimizers[o])
 
     def has_master(self, index):
         return self.setup.level == "O2" and index != NORMS
@@ -343,10 +348,12 @@ class Run:
                 self.tolerance = 3e-2  # A clipped sum may pass through the 16-bit gradient.
             self.apply_clip(o)
             self.left -= set(self.rows(o))
-            for i in self.rows(o) if status.skip else ():
+            # An overflow lowers the scale once. One in a delayed block is yet to do so.
+            for i in self.rows(o) if status.skip and not status.delayed else ():
                 self.grads[i] = None if self.grads[i] is None else torch.zeros(3)
             status.delayed, status.had_block = action.delay_unscale and not action.raises, True
             status.stepped = status.has_plain = False
+            status.deferred = self.setup.defer
             status.takes_plain = not (discards or self.setup.defer or status.delayed)
         loss = self.accumulate(action, listed)
         found = any(map(self.has_inf, listed))
@@ -499,13 +506,13 @@ class Run:
     def torch_clip(self, action, o):
         if not self.is_editable(o):
             return False
-        self.clip(o, lambda: nn.utils.clip_grad_norm_(amp.master_params(self.optimizers[o]), 1.0))
+        self.clip(o, lambda: nn.utils.clip_grad_norm_(self.master_params(o), 1.0))
         self.apply_clip(o)
 
     def edit(self, action, o):
         if not self.is_editable(o):
             return False
-        for param in amp.master_params(self.optimizers[o]):
+        for param in self.master_params(o):
             if param.grad is not None:
                 param.grad = param.grad.mul_(0.5) if action.flag else param.grad * 0.5
         self.multiply(o, 0.5)
@@ -515,7 +522,7 @@ class Run:
     def look(self, action, o):
         if not self.is_readable(o) or self.status[0].clip or self.status[o].clip:
             return False
-        for i, param in zip(self.rows(o), list(amp.master_params(self.optimizers[o]))):
+        for i, param in zip(self.rows(o), list(self.master_params(o))):
             expected = self.grads[i]
             if param.grad is not None or expected is None or expected.any():  # Zeros may not show.
                 self.expect(f"gradient {i}", param.grad, expected)
@@ -527,6 +534,7 @@ class Run:
         if not action.flag:
             optimizer.get_optimizer_combined_params()
             return None
+        status.deferred = False
         flats = [flat for flat in optimizer.get_optimizer_combined_grads() if flat is not None]
         if flats and self.is_readable(o):
             total = sum(self.present(o), torch.zeros(3)).sum()
@@ -568,9 +576,9 @@ class Run:
         self.weights[i].data[1] += 0.3001
         self.written[i] = "master"
         if action.flag:
-            if self.setup.defer and not self.status[o].stepped:
-                self.apply_clip(o)  # amp.master_params applies all that is deferred.
-            list(amp.master_params(self.optimizers[o]))[self.rows(o).index(i)].data[1] += 0.3001
+            if self.status[o].deferred and not self.status[o].stepped:
+                self.apply_clip(o)
+            list(self.master_params(o))[self.rows(o).index(i)].data[1] += 0.3001
         else:
             self.model.state_dict()[f"parts.{i}.weight"][1] += 0.3001
 
