@@ -30,7 +30,9 @@ def allow_export_with(hook: Callable[..., Any]) -> None:
     if torch.__version__ >= "2.10":
         return
     modules, current_trace = _torch.dynamo_modules()
-    has_hooks = _before.get((modules, "nnmodule_has_hooks"), modules.nnmodule_has_hooks)
+    if (modules, "nnmodule_has_hooks") in _before:
+        return
+    has_hooks = modules.nnmodule_has_hooks
 
     def has_other_hooks(module: nn.Module, **kinds: bool) -> bool:
         hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
