@@ -4,7 +4,7 @@ from importlib import import_module as _import_module
 from typing import Any as _Any
 
 from . import _startup  # noqa: F401  # isort: skip
-from . import amp, combine, dispatch, optimizers
+from . import amp, combine, dispatch, layers, optimizers
 from .dispatch import collectives, device, explain, use_profile
 
 __version__ = "0.1.0"

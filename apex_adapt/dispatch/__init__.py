@@ -4,16 +4,14 @@ The names in `__all__` are what a backend is written against; docs/backends.md e
 """
 
 from . import rules
-from ._contract import OPS, Backend, ScalePolicy
-from ._layer_contract import ACTIVATIONS, LAYER_OPS, LayerOp, LayerOps, Objection, rotary_strides
+from ._contract import Backend, ScalePolicy, op_names
+from ._layer_contract import ACTIVATIONS, LayerOp, LayerOps, Objection, rotary_strides
 from ._profile import ProfileError
 from ._runtime import FallbackError, collectives, device, explain, use_profile
 from ._table import Table
 
 __all__ = [
     "ACTIVATIONS",
-    "LAYER_OPS",
-    "OPS",
     "Backend",
     "FallbackError",
     "LayerOp",
@@ -25,6 +23,7 @@ __all__ = [
     "collectives",
     "device",
     "explain",
+    "op_names",
     "rotary_strides",
     "rules",
     "use_profile",

@@ -16,12 +16,12 @@ from typing import Any, Callable, Collection, Mapping, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
-from ._layer_contract import LAYER_OPS, LayerOps, implementation, layer_ops
+from ._layer_contract import LayerOps, implementation, layer_ops
 from ._table import Table
 from ._tracing import Tracing
 from .rules import RULES, TORCH_RULE, Rule
 
-OPS = (
+_METHOD_OPS = (
     "scale",
     "grad_stats",
     "tensor_norms",
@@ -29,13 +29,12 @@ OPS = (
     "update_scale",
     "count_steps",
     "adopt_weights",
-    *RULES,
 )
 
 
 def op_names() -> tuple[str, ...]:
-    """`OPS`, and the rules with kernels that are declared beside their optimizers."""
-    return tuple(dict.fromkeys([*OPS, *RULES]))
+    """The ops on gradients and weights: methods of `Backend`, and each rule that has kernels."""
+    return (*_METHOD_OPS, *RULES)
 
 
 class ScalePolicy(NamedTuple):
@@ -242,6 +241,6 @@ class Backend(LayerOps, Tracing):
 def overrides(backend: Backend, method: str) -> bool:
     if method in RULES or method == TORCH_RULE:
         return method in backend.rules or backend.runs_torch_forms
-    if method in LAYER_OPS or not hasattr(Backend, method):
+    if method in layer_ops():
         return implementation(backend, layer_ops()[method]) is not None
     return getattr(type(backend), method) is not getattr(Backend, method)

@@ -106,7 +106,7 @@ def _servers() -> Reader:
     return record(dict.fromkeys(op_names() + layer_families(), _BACKEND), "op")
 
 
-_SERVERS_IF_GIVEN = Reader(lambda node: _servers().read(node), {})  # which loads the layers
+_SERVERS_IF_GIVEN = Reader(lambda node: _servers().read(node), {})
 
 
 def _keys(servers: Reader = _SERVERS_IF_GIVEN) -> Reader:

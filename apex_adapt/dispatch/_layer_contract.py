@@ -14,17 +14,11 @@ it computes. Conventions of every op:
 
 from __future__ import annotations
 
-import importlib
-import inspect
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Callable, ClassVar, Mapping, Sequence, TypeVar
 
 Kernel = Callable[..., Any]
 _Function = TypeVar("_Function", bound=Kernel)
-
-LAYER_OPS = ("norm", "softmax", "rotary", "cross_entropy", "bias_act", "weight_grad")
-"""The ops that a backend may also serve by overriding a method of `LayerOps`."""
 
 ACTIVATIONS = ("relu", "sigmoid", "gelu")
 """Those of `bias_act`. `gelu` is the tanh approximation."""
@@ -73,8 +67,7 @@ def add_layer_op(op: LayerOp) -> None:
 
 
 def layer_ops() -> Mapping[str, LayerOp]:
-    """Every op by name. The layers load only now, which keeps `import apex_adapt` quick."""
-    importlib.import_module("apex_adapt.layers")
+    """Every op by name. Each layer adds its own when it is imported."""
     return _declared
 
 
@@ -82,45 +75,10 @@ def layer_families() -> tuple[str, ...]:
     return tuple(sorted({op.family for op in layer_ops().values()}))
 
 
-class _Method:
-    """An op as a method, which takes the first `count` arguments of the op's schema.
-
-    Any later argument only permits an optimization, so a method that does not get it is right too.
-    """
-
-    def __init__(self, count: int) -> None:
-        self.count = count
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, backend: LayerOps | None, owner: type) -> Any:
-        return self if backend is None else partial(self, backend)
-
-    def __call__(self, backend: LayerOps, *args: Any, **kwargs: Any) -> Any:
-        op = layer_ops()[self._name]
-        kernel = backend.layer_kernel(op) or op.composition
-        if kernel is None:
-            raise NotImplementedError(f"{type(backend).__name__} has no {op.name}")
-        values = {**op.defaults, **dict(zip(op.arguments, args)), **kwargs}
-        return kernel(*(values[name] for name in op.arguments))
-
-
 class LayerOps:
     """The part of a `Backend` that serves the layers. `reference` serves what it leaves out."""
 
     _layer_kernels: ClassVar[dict[str, Kernel]] = {}
-
-    norm: Any = _Method(6)
-    norm_backward: Any = _Method(10)
-    softmax: Any = _Method(4)
-    softmax_backward: Any = _Method(4)
-    rotary: Any = _Method(7)
-    cross_entropy: Any = _Method(4)
-    cross_entropy_backward: Any = _Method(6)
-    bias_act: Any = _Method(3)
-    bias_act_backward: Any = _Method(4)
-    weight_grad: Any = _Method(3)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -150,9 +108,5 @@ class LayerOps:
 
 
 def implementation(backend: LayerOps, op: LayerOp) -> Kernel | None:
-    """An overridden method, or else the backend's kernel, or else the op's own composition."""
-    inherited = vars(LayerOps).get(op.name)
-    if isinstance(inherited, _Method) and inspect.getattr_static(backend, op.name) is not inherited:
-        method, count = getattr(backend, op.name), inherited.count
-        return lambda *args: method(*args[:count])
+    """The backend's kernel, or else the op's own composition."""
     return backend.layer_kernel(op) or op.composition

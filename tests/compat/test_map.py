@@ -134,7 +134,7 @@ def test_importing_is_silent_patches_nothing_and_chooses_no_device():
         assert importlib.util.find_spec("apex") == installed
         sys.path.insert(0, "dropin/src")
         import apex
-        assert not {"apex_adapt.layers", "apex_adapt.parallel", "torch._dynamo"} & set(sys.modules)
+        assert not {"apex_adapt.parallel", "torch._dynamo"} & set(sys.modules)
         apex.amp, apex.optimizers, apex.normalization, apex.parallel, apex.fp16_utils
         assert not {"apex_adapt.sparsity", "apex_adapt.compat._contrib"} & set(sys.modules)
         for name in apex_adapt.compat._map.MODULES:

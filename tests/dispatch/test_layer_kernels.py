@@ -1,4 +1,4 @@
-"""The two ways in which a backend serves a layer op: by a registered function, or by a method."""
+"""How a backend serves a layer op."""
 
 import re
 
@@ -10,9 +10,6 @@ import apex_adapt
 from apex_adapt import layers
 from apex_adapt.dispatch import Backend, FallbackError, Objection, _runtime
 from apex_adapt.dispatch._registry import load_backend
-from apex_adapt_backends.cpu import CpuBackend
-from apex_adapt_backends.reference import ReferenceBackend
-from tests.layers.samples import SAMPLES, result_and_gradients
 
 
 @pytest.fixture
@@ -26,32 +23,6 @@ def as_the_cpu_backend(monkeypatch, profile_keys):
         profile_keys(strict=True)
 
     return use
-
-
-@pytest.mark.parametrize("base", [Backend, CpuBackend, ReferenceBackend])
-def test_methods_with_the_signatures_of_version_0_1_serve_their_ops(base, as_the_cpu_backend):
-    calls = []
-
-    class Released(base):
-        def norm(self, x, weight, bias, eps, centered, dtype):
-            calls.append("norm")
-            helper = ReferenceBackend() if base is Backend else super()
-            return helper.norm(x, weight, bias, eps, centered=centered, dtype=dtype)
-
-        def norm_backward(self, dy, saved, mean, rstd, w, b, eps, centered, dtype, from_output):
-            calls.append("norm_backward")
-            helper = ReferenceBackend() if base is Backend else super()
-            return helper.norm_backward(
-                dy, saved, mean, rstd, w, b, eps, centered, dtype, from_output
-            )
-
-    function, (x, weight) = SAMPLES["rms_norm"](torch.float32)
-    expected = result_and_gradients(function, [x, weight])
-    as_the_cpu_backend(Released())
-    assert_close(result_and_gradients(function, [x, weight]), expected)
-    frozen = result_and_gradients(lambda x: function(x, weight.detach()), [x])
-    assert_close(frozen[1][0], expected[1][0])
-    assert calls == ["norm", "norm_backward"] * 2
 
 
 def test_a_registered_function_serves_its_class_and_subclasses_alone(as_the_cpu_backend):

@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils import flop_counter
 
 from apex_adapt import layers, optimizers, profiler
-from apex_adapt.dispatch import OPS
+from apex_adapt.dispatch import op_names
 from apex_adapt.dispatch._layer_contract import layer_ops
 from apex_adapt.dispatch.rules import RULES
 from apex_adapt.profiler import _fused
@@ -153,4 +153,4 @@ def test_our_layers_show_with_their_backward(device):
 
 def test_every_op_of_the_contract_is_shown():
     assert all(op.flops or op.matmul or op.composition for op in layer_ops().values())
-    assert set(OPS) - set(RULES) <= set(_fused.METHODS)
+    assert set(op_names()) - set(RULES) <= set(_fused.METHODS)

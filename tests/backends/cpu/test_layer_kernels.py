@@ -3,11 +3,16 @@ import torch
 
 import apex_adapt
 from apex_adapt import layers
+from apex_adapt.dispatch._layer_contract import layer_ops
 from apex_adapt.dispatch._registry import load_backend
 from tests.layers.samples import result_and_gradients
 from tests.training import assert_identical
 
 CPU = load_backend("cpu")
+
+
+def run(op, *args):
+    return CPU.layer_kernel(layer_ops()[op])(*args)
 
 
 def large_layers(x, weight, bias):
@@ -39,26 +44,41 @@ def test_results_do_not_depend_on_the_thread_count(profile_keys):
 def test_the_exponential_is_within_4_ulps_over_its_range(isa, monkeypatch):
     monkeypatch.setattr(CPU, "instruction_set", isa)
     x, one = torch.linspace(-87, 88, 1_000_003)[None], torch.ones(1)
-    exp = CPU.cross_entropy_backward(one, x, 0 * one, torch.tensor([-1]), 0.0, -100)
+    exp = run("cross_entropy_backward", one, x, 0 * one, torch.tensor([-1]), 0.0, -100)
     torch.testing.assert_close(exp.double(), x.double().exp(), rtol=4 * 2.0**-24, atol=0)
 
 
 @pytest.mark.parametrize(
     ("call", "problem"),
     [
-        (lambda x: CPU.norm(x, x[0, :3], None, 1.0, True, x.dtype), "weight must be 4 contiguous"),
-        (lambda x: CPU.norm(x.T, None, None, 1.0, True, x.dtype), "x must be 16 contiguous"),
-        (lambda x: CPU.norm(x, x[0].to("meta"), None, 1.0, True, x.dtype), "weight .* on meta"),
-        (lambda x: CPU.bias_act_backward(x[:2], x, x[0], "relu"), "dy must be 16"),
-        (lambda x: CPU.softmax(x[None, None], x[None, None, :2] > 0, 1.0, False), "mask must be"),
-        (lambda x: CPU.softmax(x[None, None], x.T[None, None] > 0, 1.0, False), "contiguous rows"),
-        (lambda x: CPU.cross_entropy(x, x[0].int(), 0.0, 0), "labels must be .*int64"),
         (
-            lambda x: CPU.rotary(x[:, None, None], x[:3], x[:3], None, 1, False, False),
+            lambda x: run("norm", x, x[0, :3], None, 1.0, True, x.dtype, False),
+            "weight must be 4 contiguous",
+        ),
+        (
+            lambda x: run("norm", x.T, None, None, 1.0, True, x.dtype, False),
+            "x must be 16 contiguous",
+        ),
+        (
+            lambda x: run("norm", x, x[0].to("meta"), None, 1.0, True, x.dtype, False),
+            "weight .* on meta",
+        ),
+        (lambda x: run("bias_act_backward", x[:2], x, x[0], "relu"), "dy must be 16"),
+        (
+            lambda x: run("softmax", x[None, None], x[None, None, :2] > 0, 1.0, False),
+            "mask must be",
+        ),
+        (
+            lambda x: run("softmax", x[None, None], x.T[None, None] > 0, 1.0, False),
+            "contiguous rows",
+        ),
+        (lambda x: run("cross_entropy", x, x[0].int(), 0.0, 0), "labels must be .*int64"),
+        (
+            lambda x: run("rotary", x[:, None, None], x[:3], x[:3], None, 1, False, False),
             "3 positions",
         ),
         (
-            lambda x: CPU.rotary(x[:, None, None, :2], x, x, None, 1, False, False),
+            lambda x: run("rotary", x[:, None, None, :2], x, x, None, 1, False, False),
             "4 of 2 channels",
         ),
     ],

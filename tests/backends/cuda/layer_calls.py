@@ -8,37 +8,37 @@ from apex_adapt.dispatch._layer_contract import layer_ops
 from apex_adapt.dispatch._registry import load_backend
 
 
+def run(backend, op, *args):
+    return backend.layer_kernel(layer_ops()[op])(*args)
+
+
 def norm(backend, t):
     options = t.weight, t.bias, 1e-3, True, t.x.dtype
-    y, mean, rstd = backend.norm(t.x, *options)
-    return [y, *backend.norm_backward(t.dy, t.x, mean, rstd, *options, False)]
+    y, mean, rstd = run(backend, "norm", t.x, *options, False)
+    return [y, *run(backend, "norm_backward", t.dy, t.x, mean, rstd, *options, False, False)]
 
 
 def softmax(backend, t):
-    y = backend.softmax(t.x[None, None], t.mask[None, None], 0.5, False)
-    return [y, backend.softmax_backward(t.dy[None, None], y, 0.5, False)]
+    y = run(backend, "softmax", t.x[None, None], t.mask[None, None], 0.5, False)
+    return [y, run(backend, "softmax_backward", t.dy[None, None], y, 0.5, False)]
 
 
 def rotary(backend, t):
     options = t.weight[None], t.bias[None], None, 1, False
     x, dy = t.x[None, None], t.dy[None, None]
-    return [backend.rotary(x, *options, False), backend.rotary(dy, *options, True)]
+    return [run(backend, "rotary", x, *options, False), run(backend, "rotary", dy, *options, True)]
 
 
 def cross_entropy(backend, t):
-    loss, lse = backend.cross_entropy(t.x, t.labels, 0.1, 2)
-    return [loss, backend.cross_entropy_backward(loss, t.x, lse, t.labels, 0.1, 2)]
+    loss, lse = run(backend, "cross_entropy", t.x, t.labels, 0.1, 2)
+    return [loss, run(backend, "cross_entropy_backward", loss, t.x, lse, t.labels, 0.1, 2)]
 
 
 def bias_act(backend, t):
     return [
-        backend.bias_act(t.x, t.bias, "gelu"),
-        *backend.bias_act_backward(t.dy, t.x, t.bias, "gelu"),
+        run(backend, "bias_act", t.x, t.bias, "gelu"),
+        *run(backend, "bias_act_backward", t.dy, t.x, t.bias, "gelu"),
     ]
-
-
-def run(backend, op, *args):
-    return backend.layer_kernel(layer_ops()[op])(*args)
 
 
 def add_norm(backend, t):

@@ -12,9 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from apex_adapt import amp
-from apex_adapt.dispatch import OPS, rules
+from apex_adapt.dispatch import op_names, rules
 
-_LAUNCHING = {*OPS, "measure", "update"}.difference(rules.RULES)
+_LAUNCHING = {*op_names(), "measure", "update"}.difference(rules.RULES)
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _BLOCKING = {Tensor.tolist, Tensor.numpy, Tensor.cpu, Tensor.new_tensor, torch.tensor}
 

@@ -5,7 +5,7 @@ import torch
 
 import apex_adapt
 from apex_adapt import conformance
-from apex_adapt.dispatch import OPS
+from apex_adapt.dispatch import op_names
 from tests.backends.npu.environment import LONG_TERM
 from tests.backends.npu.on_device.twins import Twins, later_generations_only
 from tests.backends.npu.simulator.kernels import KernelError
@@ -25,7 +25,7 @@ def test_the_backend_conforms(case, use_profile):
     case.run()
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", op_names())
 def test_any_one_op_can_be_switched_to_plain_torch(op, use_profile):
     use_profile(f"strict: true\nops: {{{op}: reference}}")
     assert f"{op:<14} reference: set by the profile" in apex_adapt.explain()
