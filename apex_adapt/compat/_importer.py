@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Any, Iterator
 
-from ._map import LACKING, MODULES, STARRED
+from ._map import ADVICE, MODULES, STARRED
 
 
 def populate(name: str) -> None:
@@ -39,17 +39,15 @@ class _Importer:
     """A finder and a loader, without the base classes, whose import alone takes 10 ms."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name in MODULES and not _is_source_on_the_path(name):
-            is_package = any(other.startswith(f"{name}.") for other in (*MODULES, *LACKING))
-            return ModuleSpec(name, self, origin="apex-adapt", is_package=is_package)  # type: ignore[arg-type]
-        # `importlib.util.find_spec` only asks, and expects None.
-        if name.startswith("apex.") and sys._getframe(2).f_code.co_name != "find_spec":
-            # It names no module, or `from apex import x` would replace its message.
-            raise ModuleNotFoundError(_lacking(name))
-        return None
+        if name not in ADVICE and (name not in MODULES or _is_source_on_the_path(name)):
+            return None
+        is_package = any(other.startswith(f"{name}.") for other in MODULES)
+        return ModuleSpec(name, self, origin="apex-adapt", is_package=is_package)  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
-        return None
+        if spec.name in ADVICE:
+            # The error names no module, or `from apex import x` would replace its message.
+            raise ModuleNotFoundError(_lacking(spec.name))
 
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
@@ -59,6 +57,8 @@ class _Importer:
                 import_module(f"{name}.{key}")
         public = [key for key in found if not key.startswith("_")]
         public += STARRED if name == "apex" else ()
+        if variables := {key: x for key, x in found.items() if isinstance(x, property)}:
+            module.__class__ = type("module", (ModuleType,), variables)
         vars(module).update(found, __all__=public, __getattr__=partial(_submodule, name))
 
     def get_code(self, name: str) -> CodeType:
@@ -80,7 +80,7 @@ def _submodule(parent: str, attribute: str) -> ModuleType:
 
 
 def _lacking(name: str) -> str:
-    advice = LACKING.get(name, "docs/migration.md lists what it has")
+    advice = ADVICE.get(name, "docs/migration.md lists what it has")
     return f"{name} is not part of apex-adapt, which provides this `apex`: {advice}."
 
 

@@ -62,9 +62,12 @@ _OPENFOLD_ATTENTION = "AttnBiasJIT AttnNoBiasJIT AttnTri CanSchTriMHA"
 
 MODULES: dict[str, dict[str, str]] = {
     "amp_C": {"compat._multi_tensor": "*"},
-    "apex": {},
+    "apex": {"compat._warnings": "*"},
     "apex.RNN": _RNN,
     "apex.RNN.models": _RNN,
+    "apex._autocast_utils": {
+        "compat._autocast": "_cast_if_autocast_enabled=cast_if_autocast_enabled"
+    },
     "apex.amp": {"amp": "*", "compat._handle": "init", "compat._private": "_amp_state"},
     "apex.amp._amp_state": {
         "amp": "master_params",
@@ -88,7 +91,10 @@ MODULES: dict[str, dict[str, str]] = {
     "apex.contrib": {},
     "apex.contrib.bottleneck": {"layers": _BOTTLENECKS, **_EXCHANGERS},
     "apex.contrib.bottleneck.bottleneck": {"layers": f"{_BOTTLENECKS} FrozenBatchNorm2d"},
-    "apex.contrib.bottleneck.halo_exchangers": _EXCHANGERS,
+    "apex.contrib.bottleneck.halo_exchangers": {
+        **_EXCHANGERS,
+        "compat._contrib.halos": "HaloExchanger HaloExchangerNoComm HaloExchangerPeer HaloPadder",
+    },
     "apex.contrib.clip_grad": {"optimizers": "clip_grad_norm_"},
     "apex.contrib.clip_grad.clip_grad": {"optimizers": "clip_grad_norm_"},
     "apex.contrib.combine_tensors": _COMBINE,
@@ -108,6 +114,7 @@ MODULES: dict[str, dict[str, str]] = {
             cuda_group_norm_nhwc_two_pass=fused_group_norm cuda_group_norm_v2_nhwc=fused_group_norm
         """,
         "compat._autograd": "torch_group_norm",
+        "compat._contrib.devices": "get_cc_and_sm_count",
     },
     "apex.contrib.groupbn": {"compat._contrib.batch_norms": "BatchNorm2d_NHWC"},
     "apex.contrib.groupbn.batch_norm": {"compat._contrib.batch_norms": "BatchNorm2d_NHWC"},
@@ -162,6 +169,7 @@ MODULES: dict[str, dict[str, str]] = {
     "apex.contrib.peer_memory.peer_memory": {"compat._contrib.halos": "PeerMemoryPool"},
     "apex.contrib.sparsity": {"sparsity": "ASP create_mask"},
     "apex.contrib.sparsity.asp": {"sparsity": "ASP"},
+    "apex.contrib.sparsity.permutation_lib": {"compat._contrib.permutation": "Permutation"},
     "apex.contrib.sparsity.sparse_masklib": {"sparsity": "create_mask"},
     "apex.contrib.transducer": _TRANSDUCER,
     "apex.contrib.transducer.transducer": _TRANSDUCER,
@@ -262,7 +270,8 @@ MODULES: dict[str, dict[str, str]] = {
 """Each of apex's modules, with the names that it takes from modules of `apex_adapt`.
 
 `module:name` takes them from an object in the module. `*` is its `__all__`, and `theirs=ours`
-renames. A module that gives no name is imported for what it adds to our classes.
+renames. A module that gives no name is imported for what it adds to our classes. A `property` among
+the names is a variable of the module, which callers may assign.
 """
 
 STARRED = ("amp", "fp16_utils", "normalization", "optimizers", "parallel", "pyprof", "transformer")
@@ -280,7 +289,6 @@ LACKING = {
     "apex.contrib.nccl_allocator": "use torch.cuda.MemPool",
     "apex.contrib.nccl_p2p": "use torch.distributed.batch_isend_irecv",
     "apex.contrib.torchsched": "use torch.compile",
-    "apex.optimizers.FP16_Optimizer": "use apex.contrib.optimizers, which has its FusedAdam too",
     "apex.transformer.amp": "use torch.amp.GradScaler, and all-reduce its overflow flag",
     "apex.transformer.layers": "use apex.normalization",
     "apex.transformer.microbatches": _MEGATRON,
@@ -289,3 +297,9 @@ LACKING = {
     "apex.transformer.tensor_parallel": _MEGATRON,
 }
 """Parts of apex that we do not have, with what to use instead."""
+
+ADVICE = {
+    **LACKING,
+    # apex moved it in 2019, and scripts take the ImportError as the sign to look there.
+    "apex.optimizers.FP16_Optimizer": "use apex.contrib.optimizers, which has its FusedAdam too",
+}

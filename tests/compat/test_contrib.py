@@ -219,6 +219,51 @@ def test_the_fast_norm_extension_gives_both_passes(efficient):
     )
 
 
+def test_the_fast_norm_recovers_its_input_through_a_tiny_gamma():
+    import fast_layer_norm
+
+    x, dy = torch.randn(2, 5, 7)
+    gamma, beta = torch.full([7], 2e-6), torch.zeros(7)
+    y, _, rstd = fast_layer_norm.ln_fwd(x, gamma, beta, 0.1)
+    dgamma = fast_layer_norm.ln_bwd(dy, y, None, rstd, gamma, beta, True)[1]
+    assert_near([dgamma], [(dy * F.layer_norm(x.double(), [7], eps=0.1)).sum(0)])
+
+
+def test_a_group_batch_norm_follows_autocast():
+    from apex.contrib.cudnn_gbn import GroupBatchNorm2d
+
+    norm, x = GroupBatchNorm2d(3, group_size=1), torch.randn(2, 3, 4, 4)
+    with torch.autocast("cpu", torch.float16):
+        y = norm(x)
+    assert (y.dtype, norm(x).dtype) == (torch.float16, torch.float32)
+    torch.testing.assert_close(y, nn.BatchNorm2d(3)(x.half().float()).half())
+
+
+def test_a_permutation_keeps_more_and_changes_no_result():
+    from apex.contrib.sparsity import create_mask
+    from apex.contrib.sparsity.permutation_lib import Permutation
+
+    model, x = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 8)), torch.randn(3, 4)
+
+    def kept():
+        return (model[2].weight * create_mask(model[2].weight)).abs().sum()
+
+    before, result = kept(), model(x)
+    assert Permutation.permute_model(model)
+    assert kept() > before
+    torch.testing.assert_close(model(x), result)
+
+
+def test_apexs_own_warnings_and_questions(apex):
+    from apex.contrib.group_norm.group_norm import get_cc_and_sm_count
+
+    with pytest.warns(apex.DeprecatedFeatureWarning, match="gone"):
+        apex.deprecated_warning("gone")
+    with pytest.warns(UserWarning, match="fusion needs cuDNN"):
+        assert not apex.check_cudnn_version_and_warn("fusion", 10**9)
+    assert get_cc_and_sm_count(0) == ((0, 0), 0)
+
+
 @pytest.mark.parametrize("form", ["", "_c_last"])
 def test_the_syncbn_extension_makes_a_batch_norm_of_two_parts(form):
     syncbn = import_module("syncbn")

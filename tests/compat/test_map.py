@@ -89,12 +89,17 @@ def test_what_is_lacking_says_so_with_the_pages_advice(apex):
 
 
 def test_an_unknown_name_points_to_the_page(apex):
-    with pytest.raises(ImportError, match=r"apex\.normalization\.Other is not .*migration\.md"):
-        from apex.normalization import Other  # noqa: F401
+    with pytest.raises(AttributeError, match=r"apex\.normalization\.Other is not .*migration\.md"):
+        apex.normalization.Other  # noqa: B018
+
+
+def test_the_wrapper_that_apex_moved_says_where_it_is(apex):
+    with pytest.raises(ImportError, match=r"use apex\.contrib\.optimizers"):
+        from apex.optimizers import FP16_Optimizer  # noqa: F401
 
 
 def test_a_client_may_ask_whether_a_part_exists(apex):
-    assert find_spec("apex.contrib.nccl_allocator") is None
+    assert find_spec("apex.contrib.other") is None
     assert find_spec("apex.contrib.xentropy") is not None
 
 

@@ -50,6 +50,7 @@ def test_each_redirection_works_beside_another_apex_and_sitecustomize(tmp_path):
         "no:cacheprovider",
         "--noconftest",
         SCRIPTS / "redirections.py",
+        SCRIPTS / "old_scripts.py",
     ]
     hidden = {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(tmp_path)}
     result = execute(COMMAND, "run", "--profile", "cpu", *words, **hidden)

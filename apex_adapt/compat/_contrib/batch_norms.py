@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...combine._ranks import Group, require_group, talking
 from ...parallel import SyncBatchNorm, create_syncbn_process_group
+from .._autocast import cast_if_autocast_enabled
 
 
 class _GroupBatchNorm(SyncBatchNorm):
@@ -72,6 +73,9 @@ class GroupBatchNorm2d(_GroupBatchNorm):
         super().__init__(num_features, group_size, eps=eps, **options)
         rank = dist.get_rank() if self._has_peers() else 0
         self.group_id, self.group_rank = divmod(rank, group_size)
+
+    def forward(self, input: Tensor, z: Tensor | None = None) -> Tensor:
+        return super().forward(*cast_if_autocast_enabled(input, z))
 
     def _affine_parameters(self) -> tuple[Tensor | None, Tensor | None]:
         if not self.affine:

@@ -61,7 +61,7 @@ def ln_bwd(
     if memory_efficient and beta is None:
         raise ValueError("with memory_efficient, ln_bwd needs beta to recover the input")
     beta = torch.zeros_like(gamma) if beta is None else beta
-    smallest_gamma = 1e-5  # that the result is divided by, with `memory_efficient`
+    smallest_gamma = 1e-30  # `memory_efficient` divides by gamma, which must only be kept from 0.
     grads = _norm_extension.backward_affine(
         dy, mean, rstd, saved, gamma.shape, gamma, beta, smallest_gamma, memory_efficient
     )

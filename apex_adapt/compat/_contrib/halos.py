@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
+import torch
 from torch import Tensor
 
 from ...parallel._halo import HaloExchanger, HaloExchangerSendRecv
@@ -14,6 +15,27 @@ class HaloExchangerNoComm(HaloExchanger):
 
     def _exchange(self, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
         return right.clone(), left.clone()
+
+
+class HaloPadder:
+    """Makes a copy of a slab that is padded with its neighbours' edges."""
+
+    def __init__(self, halo_ex: HaloExchanger) -> None:
+        self.halo_ex = halo_ex
+
+    def __call__(self, y: Tensor, half_halo: int, explicit_nhwc: bool, H_split: bool) -> Tensor:
+        dim = _split_dim(H_split, explicit_nhwc)
+        edges = y.narrow(dim, 0, half_halo), y.narrow(dim, -half_halo, half_halo)
+        halos = [torch.empty_like(edge) for edge in edges]
+        self.halo_ex.left_right_halo_exchange(*edges, *halos)
+        return torch.cat([halos[0], y, halos[1]], dim)
+
+    def wait(self) -> None:
+        """The copy was made on the caller's stream, so there is nothing to wait for."""
+
+
+def _split_dim(along_height: bool, explicit_nhwc: bool) -> int:
+    return (2 if along_height else 3) - bool(explicit_nhwc)
 
 
 class PeerMemoryPool:
@@ -67,7 +89,7 @@ class PeerHaloExchanger1d:
         diagnostics: bool = False,
     ) -> None:
         """Works in place on y, which is padded along H, or along W if not `H_split`."""
-        dim, depth = (2 if H_split else 3) - bool(explicit_nhwc), self.half_halo
+        dim, depth = _split_dim(H_split, explicit_nhwc), self.half_halo
         if y.dim() != 4 or y.shape[dim] < 3 * depth:
             raise ValueError(
                 f"y must be 4-D, with two halos of {depth} and at least as much between them along "

@@ -7,7 +7,16 @@ from __future__ import annotations
 
 from ...dispatch import ProfileError
 from .._importer import install
-from . import _arguments, _leniency, _metadata, _namespaces, _profiling, _torch_npu
+from . import (
+    _arguments,
+    _autocast,
+    _legacy,
+    _leniency,
+    _metadata,
+    _namespaces,
+    _profiling,
+    _torch_npu,
+)
 from ._audience import script_packages
 from ._target import Target
 
@@ -25,7 +34,9 @@ def redirect(target: Target, module: str | None = None) -> None:
         _active = target
         install()
         _metadata.install()
+        _legacy.install()
         _arguments.redirect(target)
+        _autocast.redirect(target)
         _leniency.redirect(target)
         _profiling.redirect(target)
         _namespaces.redirect(target, npu=_torch_npu.redirect(target))

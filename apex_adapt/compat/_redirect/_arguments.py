@@ -57,8 +57,12 @@ def rewriting(function: Any, **rules: _Rule | tuple[int, _Rule]) -> Any:
 
 
 def patch(owner: Any, name: str, **rules: _Rule | tuple[int, _Rule]) -> None:
+    replace(owner, name, functools.partial(rewriting, **rules))
+
+
+def replace(owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
     original = getattr(owner, name)
-    patched = rewriting(original, **rules)
+    patched = wrap(original)
     if owner is torch:  # where pickle must look for it
         patched.__module__, patched.__qualname__ = "torch", name
     setattr(owner, name, patched)

@@ -79,6 +79,12 @@ def _memory_summary(device: Any = None, abbreviated: bool = False) -> str:
     return f"cpu: {_resident_bytes() >> 20} MiB resident, {_peak_resident_bytes() >> 20} at most"
 
 
+def _memory_stats(device: Any = None) -> dict[str, int]:
+    figures = {"current": _resident_bytes(), "peak": _peak_resident_bytes()}
+    kinds = ("active", "allocated", "reserved")
+    return {f"{kind}_bytes.all.{when}": x for kind in kinds for when, x in figures.items()}
+
+
 def _resident_bytes(device: Any = None) -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
@@ -92,8 +98,9 @@ def _set_rng_state(new_state: Tensor, device: Any = None) -> None:
 
 
 _IDLE = """
-    empty_cache init ipc_collect reset_max_memory_allocated reset_max_memory_cached
-    reset_peak_memory_stats set_device set_stream synchronize
+    _sleep empty_cache init ipc_collect reset_accumulated_memory_stats reset_max_memory_allocated
+    reset_max_memory_cached reset_peak_memory_stats set_device set_per_process_memory_fraction
+    set_stream set_sync_debug_mode synchronize
 """
 _KINDS_OF_MEMORY = ("allocated", "cached", "reserved")
 _TENSOR_TYPES = "BFloat16 Bool Byte Char Double Float Half Int Long Short"
@@ -109,18 +116,22 @@ MEMBERS: dict[str, Any] = {
     **{f"memory_{kind}": _resident_bytes for kind in _KINDS_OF_MEMORY},
     **{f"max_memory_{kind}": _peak_resident_bytes for kind in _KINDS_OF_MEMORY},
     "Event": _Event,
+    "can_device_access_peer": lambda device, peer_device: False,
     "current_device": lambda: 0,
     "default_generators": _EveryCard(),
     "device_count": _device_count,
     "get_device_capability": lambda device=None: (0, 0),
     "get_device_name": lambda device=None: "cpu",
     "get_device_properties": _properties,
+    "get_per_process_memory_fraction": lambda device=None: 1.0,
     "get_rng_state": lambda device=None: torch.get_rng_state(),
     "get_rng_state_all": lambda: [torch.get_rng_state()],
+    "get_sync_debug_mode": lambda: 0,
     "initial_seed": torch.initial_seed,
     "is_available": lambda: True,
     "is_bf16_supported": lambda including_emulation=True: True,
     "mem_get_info": _free_and_total_bytes,
+    "memory_stats": _memory_stats,
     "memory_summary": _memory_summary,
     "set_rng_state": _set_rng_state,
     "set_rng_state_all": lambda new_states: torch.set_rng_state(new_states[0]),
