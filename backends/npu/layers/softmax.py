@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
 from apex_adapt.dispatch import Objection
 
+from .. import _chip
 from .._layers import NpuLayers, require_elements
 
 _SOFTMAX_SIZES = range(32, 4096 + 1, 32)
@@ -14,15 +17,19 @@ _SOFTMAX_SIZES = range(32, 4096 + 1, 32)
 
 @NpuLayers.implements("softmax")
 def softmax(x: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
-    """The kernel scores a hidden key -10000, so it would spread a fully hidden row evenly."""
-    hidden = _nothing_hidden(x)
-    hidden = (~hidden).triu(1) if causal else hidden
-    if mask is None:
-        return torch.ops.npu.npu_scaled_masked_softmax(x, hidden, scale, False)
-    batch, heads = (slice(None if stride else 1) for stride in mask.stride()[:2])
-    hidden = hidden | mask[batch, heads]
-    y = torch.ops.npu.npu_scaled_masked_softmax(x, hidden, scale, False)
-    return y.masked_fill_(hidden, 0)
+    """The kernel's own mask scores a key -10000, which would outweigh visible keys below that."""
+    no_mask = _nothing_hidden(x)
+    if mask is None and not causal:
+        return torch.ops.npu.npu_scaled_masked_softmax(x, no_mask, scale, False)
+    if _chip.saturates() or scale <= 0:
+        raise Objection("hides a key as -inf, which needs a positive scale and a chip that has inf")
+    hidden = (~no_mask).triu(1) if causal else no_mask
+    if mask is not None:
+        batch, heads = (slice(None if stride else 1) for stride in mask.stride()[:2])
+        hidden = hidden | mask[batch, heads] if causal else mask[batch, heads]
+    scores = x.masked_fill(hidden, -math.inf)
+    y = torch.ops.npu.npu_scaled_masked_softmax(scores, no_mask, scale, False)
+    return y if mask is None else y.masked_fill_(hidden, 0)  # a fully hidden row is NaN till now
 
 
 @NpuLayers.implements("softmax_backward")

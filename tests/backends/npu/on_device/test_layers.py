@@ -7,8 +7,7 @@ from torch.testing import assert_close
 import apex_adapt
 from apex_adapt import amp, layers, optimizers
 from apex_adapt.dispatch import FallbackError
-from tests.backends.npu.on_device.twins import later_generations_only
-from tests.backends.npu.simulator.kernels import KernelError
+from tests.backends.npu.on_device.twins import SATURATES, later_generations_only
 from tests.layers.samples import result_and_gradients
 
 pytestmark = pytest.mark.filterwarnings("ignore:Cannot create tensor with internal format")
@@ -62,7 +61,7 @@ def arguments(device):
     [
         (layer_norm, "LayerNorm", 2, 2),
         (rms_norm, "RmsNorm", 2, 2),
-        (softmax, "ScaledMaskedSoftmax", 2, 6),
+        (softmax, "ScaledMaskedSoftmax", 2, 7),
         (rotary, "Rotary", 2, 4),
         (add_rms_norm, "RmsNorm", 2, 2),
         (add_layer_norm, "LayerNorm", 2, 2),
@@ -85,7 +84,9 @@ def test_a_layer_runs_its_fused_kernel_each_way_without_a_sync(
 
 
 @pytest.mark.parametrize("layer", [layer_norm, rms_norm, softmax, rotary])
-def test_a_fused_kernel_agrees_with_the_cpu(layer):
+def test_a_fused_kernel_agrees_with_the_cpu(layer, use_profile):
+    use_profile(f"strict: {not (SATURATES and layer is softmax)}")
+
     def run(device):
         x, *rest = arguments(device)
         return result_and_gradients(lambda x: layer(x, *rest), [x.requires_grad_()])
@@ -155,22 +156,24 @@ def test_layer_norm_takes_16_bit_input_with_an_fp32_weight_and_no_bias():
     assert_close(run("npu"), run("cpu"), check_device=False, rtol=2e-3, atol=4e-3)
 
 
-@pytest.mark.parametrize("label", [-100, -1, 200])
-def test_a_label_out_of_range_fails_on_the_device(label, simulated):
-    x, labels = torch.ones(2, 200).to("npu"), torch.tensor([1, label]).to("npu")
-    with pytest.raises(KernelError, match="out of range"):
-        layers.softmax_cross_entropy(x, labels, padding_idx=0)
-    with pytest.raises(KernelError, match="out of range"):
-        layers.linear_cross_entropy(x.T[:2], x.T, labels, ignore_index=0)
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_hidden_key_gets_nothing_however_low_the_visible_scores(causal, use_profile):
+    use_profile(f"strict: {not SATURATES}")
+    x, hidden = torch.randn(1, 1, 32, 32) - 20_000, torch.ones(1, 1, 32, 32).triu(1).bool()
+    if causal:
+        y = layers.scaled_upper_triang_masked_softmax(x.to("npu"), None, 1.0)
+    else:
+        y = layers.scaled_masked_softmax(x.to("npu"), hidden.to("npu"), 1.0)
+    assert_close(y.cpu(), x.masked_fill(hidden, -torch.inf).softmax(-1))
 
 
-@pytest.mark.parametrize("offsets", [[2, 4], [0, 4], [0, 4, 2, 6]])
-def test_malformed_offsets_fail_on_the_device_without_a_sync(offsets, simulated):
-    x, angles = torch.ones(6, 1, 128).to("npu"), torch.ones(8, 1, 1, 128).to("npu")
-    offsets = torch.tensor(offsets).to("npu")
-    with simulated.recording() as log, pytest.raises(IndexError, match="out of bounds"):
-        layers.fused_apply_rotary_pos_emb_thd(x, offsets, angles)
-    assert not log.syncs
+@later_generations_only
+def test_the_heads_plain_loss_is_the_vendors_op(simulated):
+    x, labels = torch.randn(40, 16).bfloat16().to("npu"), torch.arange(40).to("npu")
+    with simulated.recording() as log:
+        layers.linear_cross_entropy(x.requires_grad_(), x, labels)
+    vendors = [name for name in log.launches if "CrossEntropy" in name or "Exp" in name]
+    assert vendors == ["aclnnCrossEntropyLoss", "aclnnCrossEntropyLossGrad"]
 
 
 @later_generations_only

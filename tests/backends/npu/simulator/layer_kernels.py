@@ -4,6 +4,8 @@ import torch
 
 from .kernels import _KERNELS, _LIMITS, _registers, _require
 
+_STRAY = 7  # stands for a value from outside the tensor
+
 
 @_registers(_LIMITS, "native_layer_norm")
 def _layer_norm_limits(device, x, shape, weight, bias, eps):
@@ -163,10 +165,40 @@ def _addmm(device, addend, first, second, *rest):
 
 @_registers(_KERNELS, "gather")
 def _gather(device, x, dim, index, sparse_grad):
-    """aclnnGather counts a negative index from the end, and asserts only on one beyond either."""
+    """aclnnGather never compares an index with the size: it reads whatever lies that far along."""
     size = x.shape[dim]
-    _require(bool(((-size <= index) & (index < size)).all()), "gather: an index is out of range")
-    return x.gather(dim, index.remainder(max(size, 1)))
+    found = x.gather(dim, index.remainder(max(size, 1)))
+    return found.masked_fill((index < -size) | (index >= size), _STRAY)
+
+
+@_registers(_LIMITS, "npu_cross_entropy_loss")
+def _cross_entropy_limits(device, x, target, *rest):
+    _require(not device.first_generation, "not on the first generation")
+    _require(x.dim() == 2 and x.numel() and len(x) <= 200_000, "1 to 200,000 rows of logits")
+    _require(target.dtype is torch.int64 and target.shape == x.shape[:1], "a label for each row")
+
+
+@_registers(_LIMITS, "npu_cross_entropy_loss_backward")
+def _cross_entropy_backward_limits(device, dloss, log_p, target, *rest):
+    _cross_entropy_limits(device, log_p, target)
+    _require(dloss.dtype is log_p.dtype, "one dtype")
+
+
+@_registers(_KERNELS, "npu_cross_entropy_loss")
+def _cross_entropy(device, x, target, weight, reduction, ignore_index, smoothing, *zloss):
+    """Both results have x's dtype. A label is not checked."""
+    _require((weight, reduction, smoothing) == (None, "none", 0), "not simulated")
+    log_p = x.float().log_softmax(1)
+    loss = -_gather(device, log_p, 1, target[:, None], False)[:, 0]
+    return loss.masked_fill(target == ignore_index, 0), log_p
+
+
+@_registers(_KERNELS, "npu_cross_entropy_loss_backward")
+def _cross_entropy_backward(device, dloss, log_p, target, weight, _, lse, *options):
+    reduction, ignore_index, smoothing, _ = options
+    _require((weight, reduction, smoothing) == (None, "none", 0), "not simulated")
+    is_label = target[:, None] == torch.arange(log_p.shape[1])
+    return (log_p.float().exp() - is_label.float()) * (dloss * (target != ignore_index))[:, None]
 
 
 @_registers(_LIMITS, "npu_group_norm_swish")
