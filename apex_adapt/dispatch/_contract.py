@@ -84,6 +84,10 @@ class Backend(LayerOps, Tracing):
         """Why none of the ops can run here, with the fix; None if they can."""
         return None
 
+    def keeps_scalars_on_host(self, op: str) -> bool:
+        """A backend with `host_scalars` may still have some ops that skip themselves."""
+        return self.host_scalars
+
     def serves(self, device: torch.device) -> bool:
         return device.type == self.device_type
 

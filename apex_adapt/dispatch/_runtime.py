@@ -131,7 +131,7 @@ class Runtime:
     def scalar_device(self, op: str, device: torch.device) -> torch.device:
         """Where `op` wants the scalars that go with tensors on `device`."""
         name, reason = self.on(device)._choose(op, device, None)
-        on_host = load_backend(REFERENCE if reason else name).host_scalars
+        on_host = load_backend(REFERENCE if reason else name).keeps_scalars_on_host(op)
         return torch.device("cpu") if on_host else device
 
     def collectives(self) -> str:

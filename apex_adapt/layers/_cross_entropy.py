@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ._arguments import check_device, check_floats, check_probability, check_rank, dtype_or_type
-from ._op import FLOATS, check, checked_indices, declare, empty_like, empty_statistic, wide
+from ._indices import IndexChecks
+from ._op import FLOATS, check, declare, empty_like, empty_statistic, wide
 
 if TYPE_CHECKING:
     from ..conformance._layer_ops import Trial
@@ -68,15 +69,16 @@ def cross_entropy(
 ) -> tuple[Tensor, Tensor]:
     """Returns each row's loss and its log-sum-exp. Both are 0 where the label is the padding.
 
-    Any other int64 label out of range is an IndexError, or an assertion on the device.
+    Any other int64 label out of range fails as `IndexChecks` says.
     """
-    x, padding = wide(logits), labels == padding_idx
-    labels = checked_indices(labels.masked_fill(padding, 0), x.shape[1], "label", "classes")
+    x, padding, checks = wide(logits), labels == padding_idx, IndexChecks()
+    labels = checks.indices(labels.masked_fill(padding, 0), x.shape[1], "label", "classes")
     log_p = x.log_softmax(1)
     loss = -log_p.gather(1, labels[:, None])[:, 0]
     if smoothing:
         loss = (1 - smoothing) * loss - smoothing * log_p.mean(1)
-    return loss.masked_fill(padding, 0), x.logsumexp(1).masked_fill(padding, 0)
+    loss, lse = (checks.spoil(y.masked_fill(padding, 0)) for y in (loss, x.logsumexp(1)))
+    return loss, lse
 
 
 @declare(

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ._arguments import check_floats, check_probability
-from ._indices import check_integers, check_values
+from ._indices import IndexChecks, check_integers
 from ._op import FLOATS, check, declare, empty_like, empty_statistic, wide
 
 if TYPE_CHECKING:
@@ -54,11 +54,12 @@ def focal_loss(
             raise ValueError(f"num_positive_sum must be one number, not {tuple(count.shape)}")
         count = count.detach().reshape(())
     valid = (labels >= _IGNORED) & (labels < num_real_classes)
-    check_values("cls_targets_at_level", labels, valid, "a real class, -1 or -2")
+    checks = IndexChecks()
+    checks.values("cls_targets_at_level", labels, valid, "a real class, -1 or -2")
 
     rows = logits.reshape(-1, logits.shape[-1]), labels.reshape(-1).long()
     losses = focal_loss_rows(*rows, num_real_classes, alpha, gamma, label_smoothing)
-    return (losses.sum() / count).to(losses.dtype)
+    return checks.spoil(losses.sum() / count).to(losses.dtype)
 
 
 def _as_errors(

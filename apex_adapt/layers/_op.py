@@ -236,16 +236,3 @@ def wide(x: Tensor) -> Tensor:
 
 def column_sums(x: Tensor) -> Tensor:
     return x.reshape(-1, x.shape[-1]).sum(0)
-
-
-def checked_indices(indices: Tensor, count: int, name: str, counted: str) -> Tensor:
-    """For indexing by: raises IndexError on the host, and elsewhere has the indexing assert.
-
-    Some indexing counts a negative index from the end, so those are moved past the end.
-    """
-    if indices.is_cpu and not _torch.are_functorch_transforms_active():
-        outside = indices[(indices < 0) | (indices >= count)]
-        if len(outside):
-            raise IndexError(f"{name} {outside[0]} is out of range for {count} {counted}")
-        return indices
-    return indices.masked_fill(indices < 0, count)

@@ -13,7 +13,8 @@ from torch.nn import functional as F
 
 from ..dispatch import rotary_strides
 from ._arguments import check_device, check_floats, check_rank, dtype_or_type
-from ._op import FLOATS, check, checked_indices, contiguous, contiguous_rows, declare, wide
+from ._indices import IndexChecks
+from ._op import FLOATS, check, contiguous, contiguous_rows, declare, wide
 
 if TYPE_CHECKING:
     from ..conformance._layer_ops import Trial
@@ -45,7 +46,7 @@ def fused_apply_rotary_pos_emb_thd(t: Tensor, cu_seqlens: Tensor, freqs: Tensor)
     """Rotates packed sequences, t [tokens, heads, channels], each from position 0.
 
     `cu_seqlens` holds the first token of each sequence, and then the number of tokens. Unless it
-    so rises from 0, the call is a ValueError, or on an accelerator an assertion on the device.
+    so rises from 0, the call is a ValueError, an assertion on a GPU, or NaN on an NPU.
     """
     _check_input(t, "tokens", "heads", "channels")
     given = dtype_or_type(cu_seqlens)
@@ -163,7 +164,7 @@ def rotary(
     fp32. The rotated channels are `parts` equal runs, each with its own two halves, and the
     rest are copied. The int32 `offsets` rise from 0 to the number of tokens, and a token's position
     is its index less the last of them that is not above it. Other offsets are a ValueError, and a
-    position beyond the tables an IndexError; on an accelerator, either is an assertion.
+    position beyond the tables an IndexError; on an accelerator, see `IndexChecks`.
 
     `backward` applies the transposed map, and so is the op's own gradient.
     The cosines and sines may be rounded to x's dtype first.
@@ -189,12 +190,13 @@ def tables_by_token(
 ) -> tuple[Tensor, Tensor]:
     """`rotary`'s cosines and sines as [tokens, 1, 1, rotated]."""
     rows: Tensor | slice = slice(len(x))
+    checks = IndexChecks()
     if offsets is not None:
         tokens = torch.arange(len(x), dtype=offsets.dtype, device=x.device)
         begun = torch.searchsorted(offsets, tokens, right=True)
         rows = (tokens - F.pad(offsets, (1, 0))[begun]).masked_fill(_malformed(offsets, len(x)), -1)
-        rows = checked_indices(rows, len(cos), "position", "rows in the rotary table")
-    cos = cos[rows, None, None].to(torch.promote_types(x.dtype, cos.dtype))
+        rows = checks.indices(rows, len(cos), "position", "rows in the rotary table")
+    cos = checks.spoil(cos[rows, None, None]).to(torch.promote_types(x.dtype, cos.dtype))
     return (cos.cos(), cos.sin()) if sin is None else (cos, sin[rows, None, None])
 
 

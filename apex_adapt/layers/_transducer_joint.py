@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ._arguments import check_floats, check_probability, check_rank
-from ._indices import check_integers, check_offsets, check_values, packed_positions
+from ._indices import IndexChecks, check_integers, packed_positions
 
 
 class TransducerJoint(nn.Module):
@@ -48,13 +48,15 @@ class TransducerJoint(nn.Module):
         [packed_batch, hidden], and needs `batch_offset` = cumsum(f_len * g_len) and `packed_batch`,
         its last entry.
         """
-        _check(f, g, f_len, g_len)
+        checks = IndexChecks()
+        f_len, g_len = _checked_lengths(checks, f, g, f_len, g_len)
         if self.pack_output:
-            return self._activate(_packed_sums(f, g, f_len, g_len, batch_offset, packed_batch))
+            h = _packed_sums(checks, f, g, f_len, g_len, batch_offset, packed_batch)
+            return checks.spoil(self._activate(h))
         h = self._activate(f[:, :, None] + g[:, None])
         frames, states = (torch.arange(x.shape[1], device=f.device) for x in (f, g))
         inside = (frames < f_len[:, None])[:, :, None] & (states < g_len[:, None])[:, None]
-        return h.where(inside[..., None], -1)
+        return checks.spoil(h.where(inside[..., None], -1))
 
     def _activate(self, h: Tensor) -> Tensor:
         kept = None
@@ -69,7 +71,9 @@ class TransducerJoint(nn.Module):
         return h
 
 
-def _check(f: Tensor, g: Tensor, f_len: Tensor, g_len: Tensor) -> None:
+def _checked_lengths(
+    checks: IndexChecks, f: Tensor, g: Tensor, f_len: Tensor, g_len: Tensor
+) -> list[Tensor]:
     check_floats("f", f)
     check_floats("g", g, f)
     check_rank("f", f, "batch", "frames", "hidden")
@@ -78,18 +82,27 @@ def _check(f: Tensor, g: Tensor, f_len: Tensor, g_len: Tensor) -> None:
         raise ValueError(
             f"f {tuple(f.shape)} and g {tuple(g.shape)} must have one batch size and one width"
         )
+    checked = []
     for name, lengths, x in (("f_len", f_len, f), ("g_len", g_len, g)):
         check_integers(name, lengths, (len(x),), x)
         fit = (lengths >= 0) & (lengths <= x.shape[1])
-        check_values(name, lengths, fit, f"from 0 to the size of {name[0]}'s dimension 1")
+        rule = f"from 0 to the size of {name[0]}'s dimension 1"
+        checked.append(checks.values(name, lengths, fit, rule))
+    return checked
 
 
 def _packed_sums(
-    f: Tensor, g: Tensor, f_len: Tensor, g_len: Tensor, batch_offset: Tensor | None, total: int
+    checks: IndexChecks,
+    f: Tensor,
+    g: Tensor,
+    f_len: Tensor,
+    g_len: Tensor,
+    batch_offset: Tensor | None,
+    total: int,
 ) -> Tensor:
     if batch_offset is None:
         raise ValueError("pack_output needs batch_offset = cumsum(f_len * g_len), and packed_batch")
-    check_offsets(batch_offset, f_len.long() * g_len, total, "cumsum(f_len * g_len)")
+    checks.offsets(batch_offset, f_len.long() * g_len, total, "cumsum(f_len * g_len)")
     b, t, u = packed_positions(batch_offset, g_len, total)
-    frames = f.flatten(0, 1).index_select(0, b * f.shape[1] + t)
+    frames = f.flatten(0, 1).index_select(0, b * f.shape[1] + t.clamp(max=f.shape[1] - 1))
     return frames + g.flatten(0, 1).index_select(0, b * g.shape[1] + u)

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ._arguments import check_floats, check_rank
-from ._indices import check_integers, check_offsets, check_values, packed_positions
+from ._indices import IndexChecks, check_integers, packed_positions
 from ._op import FLOATS, check, declare, empty_like, wide
 
 if TYPE_CHECKING:
@@ -49,7 +49,9 @@ def transducer_loss(
         batch_offset: For packed logits, cumsum(f_len * (y_len + 1)).
         max_f_len: For packed logits, the largest of `f_len`, or more.
     """
-    return lattices(*_checked(x, label, f_len, y_len, blank_idx, batch_offset, max_f_len))[0]
+    checks = IndexChecks()
+    arguments = _checked(checks, x, label, f_len, y_len, blank_idx, batch_offset, max_f_len)
+    return checks.spoil(lattices(*arguments)[0])
 
 
 class TransducerLoss(nn.Module):
@@ -79,16 +81,18 @@ class TransducerLoss(nn.Module):
         if self.packed_input and batch_offset is None:
             raise ValueError("packed_input needs batch_offset = cumsum(f_len * (y_len + 1))")
         offsets = batch_offset if self.packed_input else None
-        arguments = _checked(x, label, f_len, y_len, blank_idx, offsets, max_f_len)
+        checks = IndexChecks()
+        arguments = _checked(checks, x, label, f_len, y_len, blank_idx, offsets, max_f_len)
         loss, alpha, beta = lattices(*arguments)
         if debug_list is not None and not debug_list:
             rows = _Rows.of(*arguments[:-1])
             lse = rows.to_lattice(rows.logits.logsumexp(1), 0)
             debug_list += [(alpha + lse).detach(), beta.detach()]
-        return loss.to(x.dtype)
+        return checks.spoil(loss).to(x.dtype)
 
 
 def _checked(
+    checks: IndexChecks,
     x: Tensor,
     label: Tensor,
     f_len: Tensor,
@@ -116,12 +120,15 @@ def _checked(
     if not 0 <= blank < classes:
         raise IndexError(f"blank_idx is {blank}, but must be one of the {classes} classes")
 
-    check_values("f_len", f_len, (f_len >= 1) & (f_len <= frames), "from 1 to the number of frames")
-    check_values("y_len", y_len, (y_len >= 0) & (y_len <= labels), "from 0 to label's width")
+    fit = (f_len >= 1) & (f_len <= frames)
+    f_len = checks.values("f_len", f_len, fit, "from 1 to the number of frames", safe=1)
+    fit = (y_len >= 0) & (y_len <= labels)
+    y_len = checks.values("y_len", y_len, fit, "from 0 to label's width")
     is_padding = torch.arange(labels, device=x.device) >= y_len[:, None]
-    check_values("label", label, is_padding | ((label >= 0) & (label < classes)), "a class of x")
+    fit = is_padding | ((label >= 0) & (label < classes))
+    label = checks.values("label", label, fit, "a class of x")
     if offsets is not None:
-        check_offsets(offsets, f_len.long() * (y_len + 1), len(x), "cumsum(f_len * (y_len + 1))")
+        checks.offsets(offsets, f_len.long() * (y_len + 1), len(x), "cumsum(f_len * (y_len + 1))")
         offsets = offsets.long()
     return x.flatten(0, -2), label.int(), f_len.int(), y_len.int(), offsets, frames, blank
 
@@ -155,6 +162,7 @@ class _Rows(NamedTuple):
             )
         else:
             b, t, u = packed_positions(offsets, y_len + 1, len(logits))
+            t = t.clamp(max=frames - 1)
         inside = (t < f_len[b]) & (u <= y_len[b])
         has_label = inside & (u < y_len[b])
         own = F.pad(labels, (0, 1))[b, u].where(has_label, 0).long()
