@@ -17,6 +17,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Callable, ClassVar, Mapping, Sequence, TypeVar
 
+import torch
+
 Kernel = Callable[..., Any]
 _Function = TypeVar("_Function", bound=Kernel)
 
@@ -80,6 +82,9 @@ class LayerOps:
 
     _layer_kernels: ClassVar[dict[str, Kernel]] = {}
 
+    row_alignment = 1
+    """The bytes at whose multiples a matrix's rows should start, for its matmuls to be fast."""
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         cls._layer_kernels = {}
@@ -101,6 +106,17 @@ class LayerOps:
         """The function that serves `op`, or None. It is asked once per profile and device."""
         tables = (vars(base).get("_layer_kernels", {}) for base in type(self).__mro__)
         return next((table[op.name] for table in tables if op.name in table), None)
+
+    def is_capturing(self, device: torch.device) -> bool:
+        """Whether work on `device` is being recorded into a graph, so that nothing may wait."""
+        return False
+
+    def wide_matmul(self, dtype: torch.dtype, device: torch.device) -> Kernel | None:
+        """`f(a, b, out, beta)`, which sets an fp32 `out` to beta * out + a @ b for 16-bit a and b.
+
+        It is None where the device can only do that by widening a and b.
+        """
+        return None
 
     def run_layer(self, op: LayerOp, kernel: Kernel, args: Sequence[Any]) -> Any:
         """Every layer op passes through here, where the profiler can see it."""

@@ -7,6 +7,7 @@ and code that picks modules by `isinstance` or by class name still finds it.
 from __future__ import annotations
 
 from functools import lru_cache, wraps
+from types import MethodType
 from typing import Any, Callable, ClassVar, Mapping, NamedTuple
 
 import torch
@@ -38,8 +39,9 @@ class Fused:
         """pickle cannot find a class that was made at run time."""
         return blank, type(self).__bases__, self.__getstate__()
 
-    def _get_name(self) -> str:
-        return f"Fused{type(self).__name__}"
+    def __repr__(self) -> str:
+        """The only place where the name differs: libraries look models up by `_get_name`."""
+        return f"Fused{super().__repr__()}"
 
     def _fused_forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._own_forward(*args, **kwargs)
@@ -64,10 +66,11 @@ class Swap(NamedTuple):
 
 def apply(swap: Swap) -> None:
     module, original = swap.module, type(swap.module)
-    module.__class__ = _subclass(swap.mixin, original)  # type: ignore[arg-type]
-    # amp's wrapper follows the module into its new class. Most others hold on to the old forward.
-    if getattr(inner_forward(module), "__func__", None) is not type(module).forward:
-        module.__class__ = original
+    _set_class(module, _subclass(swap.mixin, original))  # type: ignore[arg-type]
+    # amp's wrapper and Accelerate's hook follow the module. Most others hold on to the old forward.
+    forwards = inner_forward(module), vars(module).get("_old_forward")
+    if MethodType(type(module).forward, module) not in forwards:
+        _set_class(module, original)
         raise Unproven("has had its forward replaced; fuse the model before wrapping it")
     vars(module).update(swap.facts)
 
@@ -75,7 +78,16 @@ def apply(swap: Swap) -> None:
 def undo(module: Fused) -> None:
     for name in module._facts:
         vars(module).pop(name, None)
-    module.__class__ = _without_mixin(type(module))
+    _set_class(module, _without_mixin(type(module)))
+
+
+def _set_class(module: Any, cls: Any) -> None:
+    """Accelerate keeps the bound `forward` on the module, while it is hooked and afterwards."""
+    before = MethodType(type(module).forward, module)
+    module.__class__ = cls
+    for name in ("forward", "_old_forward"):
+        if vars(module).get(name) == before:
+            vars(module)[name] = MethodType(cls.forward, module)
 
 
 def blank(mixin: type, original: type) -> Any:
