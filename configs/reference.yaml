@@ -17,4 +17,5 @@ combine:
   persistent: false
 widen_half_matmul: auto
 matmul_multiple: 1
+triton: false
 strict: false

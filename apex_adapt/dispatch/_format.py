@@ -127,6 +127,7 @@ def _keys(servers: Reader = _SERVERS_IF_GIVEN) -> Reader:
             ),
             "widen_half_matmul": choice({"auto": None, **_BOOLEANS}).about("On a CPU, in fp32."),
             "matmul_multiple": _ALIGNMENT.about("The sizes at which half matmuls run fastest."),
+            "triton": _FLAG.about("On Ascend, our Triton kernels, where they are installed."),
             "ops": servers.about("Another backend for some ops."),
             "strict": _FLAG.about("True turns a fallback to plain torch into an error."),
         }

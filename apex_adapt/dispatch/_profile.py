@@ -32,6 +32,7 @@ class Profile:
     combine: Mapping[str, Any]
     widen_half_matmul: bool | None
     matmul_multiple: int
+    triton: bool
     strict: bool
     match: Mapping[str, Sequence[str]] | None = None
     collectives: str | None = None
