@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Hashable
+
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
@@ -83,6 +85,12 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
         return None
     kind = x.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
+def autocast_state(x: Tensor) -> Hashable:
+    """Equal for two calls on one device if autocast and amp treat their ops alike."""
+    dtype = autocast_dtype(x) if torch._C._is_any_autocast_enabled() else None
+    return dtype and (dtype, _casts.active())
 
 
 def narrowed_dtype(x: Tensor) -> torch.dtype | None:

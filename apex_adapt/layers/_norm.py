@@ -94,16 +94,32 @@ def normalize(
     check_norm(x, weight, bias, shape)
     check_eps(eps)
     dtype = dtype or result_dtype(x, weight)
-    weight, bias = effective_parameters(weight, bias, offset)
+    options = (eps, centered, memory_efficient, dtype, offset)
+    if len(shape) == 1:
+        return normalize_rows(x, weight, bias, *options)
+    weight, bias = (None if p is None else p.flatten() for p in (weight, bias))
+    return normalize_rows(x.flatten(-len(shape)), weight, bias, *options).view(x.shape)
+
+
+def normalize_rows(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    centered: bool,
+    memory_efficient: bool,
+    dtype: torch.dtype,
+    offset: float,
+) -> Tensor:
+    """`normalize` over the last dimension, of arguments that are known to fit."""
+    if offset or bias is not None:
+        weight, bias = effective_parameters(weight, bias, offset)
     plain = dtype is x.dtype and (weight is None or weight.dtype is dtype) and not memory_efficient
     if plain and leaves_to_torch("norm", "layer_norm" if centered else "rms_norm", x):
         if centered:
-            return torch.layer_norm(x, shape, weight, bias, eps)
-        return torch.rms_norm(x, shape, weight, eps)
-    if len(shape) == 1:
-        return norm(x, weight, bias, eps, centered, dtype, memory_efficient)[0]
-    flat = [None if tensor is None else tensor.flatten(-len(shape)) for tensor in (x, weight, bias)]
-    return norm(*flat, eps, centered, dtype, memory_efficient)[0].view(x.shape)
+            return torch.layer_norm(x, x.shape[-1:], weight, bias, eps)
+        return torch.rms_norm(x, x.shape[-1:], weight, eps)
+    return norm(x, weight, bias, eps, centered, dtype, memory_efficient)[0]
 
 
 def effective_parameters(

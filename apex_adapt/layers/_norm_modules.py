@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ._norm import Shape, normalize
+
+# Keywords of Megatron's norms, which callers also pass to apex's.
+_CHOOSE_A_KERNEL = ("no_persist_layer_norm", "persist_layer_norm")
+_NOT_PARALLEL = {"sequence_parallel": False, "sequence_parallel_enabled": False}
 
 
 class _Norm(nn.Module):
@@ -117,8 +120,13 @@ class _Mixed(_Norm):
         if not kwargs.pop("elementwise_affine", True):
             raise RuntimeError(f"{name} always has parameters; use {name.replace('Mixed', '')}")
         factory = {key: kwargs.pop(key, None) for key in ("device", "dtype")}
-        if kwargs:
-            warnings.warn(f"{name} has no use for {', '.join(kwargs)}", stacklevel=2)
+        as_it_is = {"bias": "bias" in self._parameter_names, **_NOT_PARALLEL}
+        for key, value in kwargs.items():
+            if key not in _CHOOSE_A_KERNEL and (key, value) not in as_it_is.items():
+                raise TypeError(
+                    f"{name} cannot do what {key}={value!r} asks. Leave it out, or use torch's "
+                    "norm with `fuse_layers`."
+                )
         super().__init__(normalized_shape, eps, True, memory_efficient, **factory)
 
 

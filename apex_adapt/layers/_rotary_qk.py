@@ -38,9 +38,16 @@ def apply_rotary_pos_emb(
     if k.dtype is not q.dtype:
         raise TypeError(f"q and k must have one dtype, but are {q.dtype} and {k.dtype}")
     _check_shapes(q.shape, k.shape, cos.shape, unsqueeze_dim)
+    return rotate_queries_and_keys(q, k, cos, sin, unsqueeze_dim)
+
+
+def rotate_queries_and_keys(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, heads: int
+) -> tuple[Tensor, Tensor]:
+    """`apply_rotary_pos_emb` of arguments that are known to fit."""
     if cos.dim() == 2:
         cos, sin = cos[None], sin[None]
-    if unsqueeze_dim == 1:
+    if heads == 1:
         return rotary_qk(q, k, cos, sin, bool(q.stride(1) < q.stride(2)), False)
     q, k = rotary_qk(q.transpose(1, 2), k.transpose(1, 2), cos, sin, True, False)
     return q.transpose(1, 2), k.transpose(1, 2)

@@ -216,8 +216,8 @@ def wrapped():
     ("make", "reason"),
     [
         (lambda: OuterEpsRMSNorm(eps=1e-6), "does not compute"),
-        (DetachedRMSNorm, "does not compute"),
-        (lambda: DroppingRMSNorm().eval(), "does not compute"),
+        (DetachedRMSNorm, "uses a tensor's `detach`"),
+        (lambda: DroppingRMSNorm().eval(), "applies dropout"),
         (lambda: OffsetRMSNorm(width=0), "before sharding"),
         (GatedRMSNorm, "more than one argument"),
         (ImageRMSNorm, "does not compute"),

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -30,6 +32,10 @@ def swiglu(m, x):
     return m.down(m.act(m.gate(x)) * m.up(x))
 
 
+def sigmoid_weighted(x):
+    return x * torch.sigmoid(x)
+
+
 def halves(m, x):
     gate, up = m.up(x).chunk(2, -1)
     return m.down(up * m.act(gate))
@@ -46,6 +52,8 @@ FUSED = {
     "geglu": MLP(lambda m, x: m.down(F.gelu(m.gate(x)) * m.up(x))),
     "tanh geglu": MLP(lambda m, x: m.down(F.gelu(m.gate(x), approximate="tanh") * m.up(x))),
     "dropout": MLP(lambda m, x: m.drop(m.down(m.drop(m.act(m.gate(x)) * m.up(x))))),
+    "in place": MLP(lambda m, x: m.down(F.silu(m.gate(x), inplace=True).mul_(m.up(x)))),
+    "written out": MLP(lambda m, x: m.down(sigmoid_weighted(m.gate(x)) * m.up(x))),
     "halves": PackedMLP(halves),
     "gate last": PackedMLP(halves_with_the_gate_last),
 }
@@ -57,7 +65,6 @@ LEFT = {
     "scaled in place": lambda m, x: swiglu(m, x).mul_(2),
     "residual": lambda m, x: swiglu(m, x) + x,
     "dropout in training": lambda m, x: F.dropout(swiglu(m, x), 0.5, m.training),
-    "widened": lambda m, x: m.down(m.act(m.gate(x).float()) * m.up(x)),
     "reads a weight": lambda m, x: F.linear(m.act(m.gate(x)) * m.up(x), m.down.weight),
 }
 
@@ -91,7 +98,7 @@ def test_an_mlp_that_differs_is_left_and_reported(body):
 def test_an_mlp_with_a_parameter_of_its_own_is_left():
     mlp = MLP(lambda m, x: swiglu(m, x) * m.scale)
     mlp.scale = nn.Parameter(torch.ones(()))
-    assert "parameters or buffers besides" in layers.fuse_layers(mlp).skipped[""]
+    assert "does more than the formula" in layers.fuse_layers(mlp).skipped[""]
 
 
 @pytest.mark.parametrize("change", ["hook", "replacement"])
@@ -104,7 +111,7 @@ def test_a_later_change_to_the_activation_takes_effect(change, profile_keys):
     else:
         mlp.act = nn.Tanh()
     assert_close(mlp(x), mlp.down(mlp.gate(x).tanh() * mlp.up(x)))
-    assert "an activation that has hooks or was replaced" in apex_adapt.explain()
+    assert re.search("MLP, which .* needs the unfused module", apex_adapt.explain())
 
 
 def test_projections_of_two_dtypes_are_promoted_as_before():
@@ -113,3 +120,26 @@ def test_projections_of_two_dtypes_are_promoted_as_before():
     expected = outcome(mlp)
     assert layers.fuse_layers(mlp).fused
     assert_close(outcome(mlp), expected)
+
+
+def test_a_gate_that_the_model_widens_does_not_overflow_in_float16(profile_keys):
+    profile_keys(strict=True)
+    mlp = MLP(lambda m, x: m.down(m.act(m.gate(x).float()) * m.up(x))).half()
+    mlp.down.float()
+    x = 2000 * torch.randn(3, 4).half()
+    expected = mlp(x)
+    assert layers.fuse_layers(mlp).fused
+    assert expected.abs().max() > 1e5
+    assert_close(mlp(x), expected, rtol=1e-4, atol=0)
+
+
+def test_a_cast_to_the_last_weights_dtype_follows_that_weight(profile_keys):
+    """As in T5, which keeps that weight in fp32."""
+    profile_keys(strict=True)
+    mlp = MLP(lambda m, x: m.down((m.act(m.gate(x)) * m.up(x)).to(m.down.weight.dtype))).bfloat16()
+    x = torch.randn(3, 4).bfloat16()
+    expected = mlp(x)
+    assert layers.fuse_layers(mlp).fused
+    assert_close(mlp(x), expected, rtol=0.02, atol=0.01)
+    mlp.down.float()
+    assert_close(mlp(x), expected.float(), rtol=0.02, atol=0.01)

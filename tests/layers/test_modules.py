@@ -108,10 +108,15 @@ def test_attributes_have_apexs_names():
     rms = layers.FusedRMSNorm(4)
     assert repr(rms) == "FusedRMSNorm(torch.Size([4]), eps=1e-05, elementwise_affine=True)"
     assert not hasattr(rms, "bias")
-    with pytest.warns(UserWarning, match="no use for persistent"):
-        assert (
-            layers.MixedFusedRMSNorm(4, persistent=1, dtype=torch.half).weight.dtype is torch.half
-        )
+
+
+def test_a_mixed_norm_takes_only_the_keywords_that_change_nothing():
+    norm = layers.MixedFusedLayerNorm(4, bias=True, no_persist_layer_norm=True, dtype=torch.half)
+    assert norm.bias.dtype is torch.half
+    assert not hasattr(layers.MixedFusedRMSNorm(4, bias=False, sequence_parallel=False), "bias")
+    for key, value in {"bias": False, "sequence_parallel": True, "offset": 1}.items():
+        with pytest.raises(TypeError, match=f"cannot do what {key}={value} asks"):
+            layers.MixedFusedLayerNorm(4, **{key: value})
 
 
 @pytest.mark.parametrize("make", [layers.FusedRMSNorm, lambda n: layers.MLP([n, n])])

@@ -227,3 +227,22 @@ def test_a_fused_model_exports_to_onnx(dynamo, tmp_path):
     torch.onnx.export(model, (tokens,), path, input_names=["tokens"], dynamo=dynamo)
     (actual,) = onnxruntime.InferenceSession(path).run(None, {"tokens": tokens.numpy()})
     assert_close(torch.from_numpy(actual), expected)
+
+
+@pytest.mark.parametrize("place", ["cpu", "disk"])
+def test_a_model_that_was_loaded_with_a_device_map_is_fused(place, batch, tmp_path, profile_keys):
+    profile_keys(strict=True)
+    model = build("llama").eval()
+    model.save_pretrained(tmp_path)
+    places = dict.fromkeys(("model.embed_tokens", "model.rotary_emb", "lm_head"), "cpu")
+    places.update({"model.layers.0": place, "model.layers.1": "disk", "model.norm": place})
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, device_map=places, offload_folder=tmp_path / "offloaded"
+    )
+    report = layers.fuse_layers(loaded)
+    assert report == layers.fuse_layers(copy.deepcopy(model))
+    with torch.profiler.profile() as profiler:
+        assert_close(loaded(**batch).logits, model(**batch).logits)
+    assert sum(event.name == "FusedNorm" for event in profiler.events()) == 5
+    layers.unfuse_layers(loaded)
+    assert_close(loaded(**batch).logits, model(**batch).logits, rtol=0, atol=0)

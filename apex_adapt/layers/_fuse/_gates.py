@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ...amp._precise import is_precise, plain, precise
-from .._gated import geglu, swiglu
-from ._swap import Fused, Swap, is_ordinary, note_unfused
-from ._trial import Unproven, agree, argument_names, noise, twin, users_code
+from .._gated import gated
+from ._guards import Guards, Proofs, Unproven
+from ._sandbox import Seen
+from ._swap import Fused, Swap, may_fuse, note_unfused
+from ._trial import Traced, Trial, agree, argument_names, in_both_modes, trial_conditions
 
 _NAMED_AS_AN_MLP = re.compile("mlp|feed_?forward|ffn|glu|gated", re.IGNORECASE)
 _NAMED_AS_AN_ACTIVATION = re.compile("silu|swish|gelu|activation", re.IGNORECASE)
@@ -23,6 +25,9 @@ _ACTIVATIONS: Mapping[str, Callable[[Tensor], Tensor]] = {
     "tanh": partial(F.gelu, approximate="tanh"),
     "none": F.gelu,
 }
+_KERNELS = {"silu": "silu", "tanh": "gelu", "none": "exact_gelu"}
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_SCALES = (1, 4, 1e4)  # at which activations differ most, and at which a soft cap acts
 
 
 class Gate(NamedTuple):
@@ -32,78 +37,84 @@ class Gate(NamedTuple):
     """Either "silu", or GELU's `approximate`."""
 
     gate_first: bool
-    modules: Mapping[str, type]
-    """The activation's submodules, which the kernel stands in for."""
+
+    casts: Mapping[torch.dtype, tuple[torch.dtype, torch.dtype]]
+    """For each dtype that the code does not keep: the one to compute in, and the result's."""
 
     def apply(self, *parts: Tensor) -> Tensor:
-        if any(map(is_precise, parts)):  # A projection is kept in fp32.
-            return precise(self.apply(*map(plain, parts)))
-        if parts[0].dtype is not parts[-1].dtype:
-            wider = torch.promote_types(parts[0].dtype, parts[-1].dtype)
-            parts = tuple(part.to(wider) for part in parts)
-        if not self.gate_first:
-            parts = _pair(parts)[::-1]
-        if self.activation == "silu":
-            return swiglu(*parts)
-        return geglu(*parts, approximate=self.activation)
+        first, last = parts[0], parts[-1]
+        alike = first.dtype is last.dtype and first.shape == last.shape
+        if not (alike and type(first) is type(last) is Tensor) or first.dtype in self.casts:
+            return self._apply_to_unlike(parts)
+        return self._apply_to_alike(parts)
 
     def formula(self, parts: Sequence[Tensor]) -> Tensor:
         gate, up = _pair(parts) if self.gate_first else _pair(parts)[::-1]
         return _ACTIVATIONS[self.activation](gate) * up
 
-    def serves(self, owner: Any, x: Any) -> bool:
-        """Whether the kernel can take this call, and nobody would miss the activation's module."""
-        if not is_ordinary(x):
-            note_unfused("gated", x, "a nested or subclassed tensor")
-            return False
-        for name, proved in self.modules.items():
-            module = getattr(owner, name)
-            is_same_kind: bool = type(module) is proved
-            if not is_same_kind or _has_hooks(module):
-                note_unfused("gated", x, "an activation that has hooks or was replaced")
-                return False
-        return True
+    def _apply_to_alike(self, parts: Sequence[Tensor]) -> Tensor:
+        if not self.gate_first:
+            parts = _pair(parts)[::-1]
+        return gated(parts[0], parts[1] if len(parts) == 2 else None, _KERNELS[self.activation])
+
+    def _apply_to_unlike(self, parts: Sequence[Tensor]) -> Tensor:
+        if any(map(is_precise, parts)):  # A projection is kept in fp32.
+            return precise(self.apply(*map(plain, parts)))
+        wider = torch.promote_types(parts[0].dtype, parts[-1].dtype)
+        inner, outer = self.casts.get(wider, (wider, wider))
+        parts = [part.to(inner) for part in parts]
+        if all(may_fuse("gated", part) for part in parts):
+            return self._apply_to_alike(torch.broadcast_tensors(*parts)).to(outer)
+        return self.formula(parts).to(outer)
 
 
 def _pair(parts: Sequence[Tensor]) -> tuple[Tensor, ...]:
     return tuple(parts) if len(parts) == 2 else tuple(parts[0].chunk(2, -1))
 
 
-def _has_hooks(module: nn.Module) -> bool:
-    forward = module._forward_pre_hooks or module._forward_hooks
-    return bool(forward or module._backward_pre_hooks or module._backward_hooks)
+class _Step(NamedTuple):
+    """A gate, or the name of a submodule. Value 0 is the input, and each step adds the next."""
+
+    action: Gate | str
+    inputs: tuple[int, ...]
 
 
 class GatedMLP(Fused):
     """Calls its projections as modules, so adapters, quantization and hooks on them all apply."""
 
-    _facts = ("_gate", "_before_gate", "_after_gate")
-    _gate: Gate
-    _before_gate: tuple[str, ...]
-    _after_gate: tuple[str, ...]
-
-    def _fused_forward(self, *args: Any, **kwargs: Any) -> Any:
-        (x,) = (*args, *kwargs.values())
-        if not self._gate.serves(self, x):
-            return self._own_forward(x)
-        x = self._gate.apply(*[getattr(self, name)(x) for name in self._before_gate])
-        for name in self._after_gate:
-            x = getattr(self, name)(x)
-        return x
+    def _fused_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        values = [*args, *kwargs.values()]
+        if len(values) != 1 or not may_fuse("gated", values[0]):
+            return self._own_forward(*args, **kwargs)
+        steps = Proofs.of(self).outcome(self, self.training, _prove_mlp, self, self._original)
+        if isinstance(steps, str):
+            note_unfused("gated", values[0], f"{type(self).__name__}, which {steps},")
+            return self._own_forward(*args, **kwargs)
+        for action, inputs in steps:
+            run = getattr(self, action) if isinstance(action, str) else action.apply
+            values.append(run(*[values[index] for index in inputs]))
+        return values[-1]
 
 
 class GatedExperts(Fused):
     """transformers' experts, whose batched implementations call `_apply_gate` between products."""
 
     _part = "gate"
-    _facts = ("_gate",)
-    _gate: Gate
 
-    def _apply_gate(self, gate_up: Tensor) -> Tensor:
-        if not torch.onnx.is_in_onnx_export() and self._gate.serves(self, gate_up):
-            return self._gate.apply(gate_up)
-        original: Any = super()
-        return original._apply_gate(gate_up)
+    def _apply_gate(self: Any, gate_up: Tensor) -> Tensor:
+        gate = self._gate_for(gate_up.shape[-1], gate_up)
+        return gate.apply(gate_up) if gate else self._original._apply_gate(self, gate_up)
+
+    def _gate_for(self: Any, width: int, like: Tensor) -> Gate | None:
+        """What the model's own gate computes of so many features, if a call on `like` may fuse."""
+        if not may_fuse("gated", like):
+            return None
+        key = (width, self.training)
+        gate = Proofs.of(self).outcome(self, key, _prove_experts, self, self._original, width)
+        if isinstance(gate, Gate):
+            return gate
+        note_unfused("gated", like, f"{type(self).__name__}, which {gate},")
+        return None
 
 
 def find_experts(module: Any) -> list[Swap]:
@@ -111,10 +122,9 @@ def find_experts(module: Any) -> list[Swap]:
         return []
     if getattr(getattr(module, "config", None), "_experts_implementation", None) in (None, "eager"):
         raise Unproven('loops over its experts; set experts_implementation="grouped_mm" first')
-    gate_up = _projected(2 * getattr(module, "intermediate_dim", 8), torch.float32)
-    with users_code():
-        result = twin(module, _activation_forwards(module), True)._apply_gate(gate_up)
-    return [Swap(module, GatedExperts, {"_gate": _identify(module, [gate_up], result)})]
+    width = 2 * getattr(module, "intermediate_dim", 8)
+    in_both_modes(module, lambda: _prove_experts(Guards(), module, type(module), width))
+    return [Swap(module, GatedExperts, {})]
 
 
 def find_gated_mlp(module: nn.Module) -> list[Swap]:
@@ -122,17 +132,8 @@ def find_gated_mlp(module: nn.Module) -> list[Swap]:
         return []
     if len(argument_names(module)) != 1:
         raise Unproven("takes more than one argument")
-    if [*module.parameters(recurse=False), *module.buffers(recurse=False)]:
-        raise Unproven("has parameters or buffers besides those of its submodules")
-    evaluation, training = (_Trace(module, torch.float32, mode) for mode in (False, True))
-    narrow = _Trace(module, torch.bfloat16, True)
-    gates = [_identify(module, trace.projected, trace.gated) for trace in (evaluation, training)]
-    if gates[0] != gates[1] or not evaluation.names == training.names == narrow.names:
-        raise Unproven("computes one thing in training, and another in evaluation or in 16 bits")
-    before, after = training.names
-    return [
-        Swap(module, GatedMLP, {"_gate": gates[0], "_before_gate": before, "_after_gate": after})
-    ]
+    in_both_modes(module, lambda: _prove_mlp(Guards(), module, type(module)))
+    return [Swap(module, GatedMLP, {})]
 
 
 def _is_shaped_for_a_gate(module: nn.Module) -> bool:
@@ -145,71 +146,111 @@ def _is_shaped_for_a_gate(module: nn.Module) -> bool:
     )
 
 
-class _Call(NamedTuple):
-    name: str
-    input: Tensor
-    result: Tensor
+def _prove_mlp(guards: Guards, module: nn.Module, cls: type) -> list[_Step]:
+    return _prove(partial(_GateTrial, guards, module, cls, "forward", None))
 
 
-class _Trace:
-    """A run of an MLP in which each submodule but the activation answers with new noise.
+def _prove_experts(guards: Guards, module: nn.Module, cls: type, width: int) -> Gate:
+    (gate, _), *others = _prove(partial(_GateTrial, guards, module, cls, "_apply_gate", width))
+    if others or not isinstance(gate, Gate):
+        raise Unproven("does more than gate")
+    return gate
 
-    So the only arithmetic left is the module's own. That must lie between the submodules that get
-    the input and a chain of the others, each of which gets the very tensor that the last returned.
+
+def _prove(attempt: Callable[[torch.dtype], _GateTrial]) -> list[_Step]:
+    """The projections' dtype is known only once they have run, so the proof is for all."""
+    with trial_conditions(), torch.autocast("cpu", enabled=False):
+        first = attempt(_FLOATS[0])
+        trials = [first, *map(attempt, _FLOATS[1:] if first.minds_dtypes else ())]
+    if any(trial.steps != first.steps for trial in trials):
+        raise Unproven("computes one thing in float32, and another in 16 bits")
+    steps = list(first.steps)
+    for index, (action, inputs) in enumerate(steps):
+        if isinstance(action, Gate):
+            casts = {t.given: t.casts[index] for t in trials if t.casts[index] != (t.given,) * 2}
+            steps[index] = _Step(action._replace(casts=casts), inputs)
+    return steps
+
+
+class _GateTrial(Trial):
+    """A run in which each submodule but the activation answers with new noise, of one dtype.
+
+    So the only arithmetic left is the module's own. Whatever it passes to a submodule, or returns,
+    must be its input, a submodule's result, or a gate of those.
     """
 
-    def __init__(self, module: nn.Module, dtype: torch.dtype, training: bool) -> None:
-        calls: list[_Call] = []
+    def __init__(
+        self,
+        guards: Guards,
+        module: nn.Module,
+        cls: type,
+        method: str,
+        width: int | None,
+        given: torch.dtype,
+    ) -> None:
+        self._children = module._modules
+        widths = [getattr(child, "out_features", 0) for child in module.children()]
+        super().__init__(guards, [*widths, width or 0])
+        self.given = given
+        self.steps: list[_Step] = []
+        self.casts: dict[int, tuple[torch.dtype, torch.dtype]] = {}  # by the gate's step
+        self._results: list[Traced] = []
+        self._noise: dict[int, tuple[int, Tensor]] = {}  # each leaf's index and first values
+        x = self._add_leaf(width) if width else self._add(self.leaf(None, None))
+        result = self.run(self.method(module, cls, method), x)
+        if self._index_of(result) != len(self.steps) or not self.casts:
+            self.refuse("does more than project, gate and project back")
+        if width:
+            self.require_unchanged(x)
 
-        def stand_in(name: str, x: Tensor) -> Tensor:
-            width = getattr(getattr(module, name), "out_features", x.shape[-1])
-            calls.append(_Call(name, x, _projected(width, dtype)))
-            return calls[-1].result
+    def call(self, callee: Seen, /, *args: Any, **kwargs: Any) -> Any:
+        module, name = callee.real, callee.name.partition("self.")[2]
+        if not name or self._children.get(name) is not module or _is_activation(name, module):
+            return super().call(callee, *args, **kwargs)
+        if len(args) != 1 or kwargs:
+            self.refuse(f"passes more than a tensor to {name}")
+        self.steps.append(_Step(name, (self._index_of(args[0]),)))
+        return self._add_leaf(getattr(module, "out_features", self.free))
 
-        children: dict[str, Any] = dict(module.named_children())
-        stand_ins = {name: partial(stand_in, name) for name in children}
-        width = next(c.in_features for c in children.values() if hasattr(c, "out_features"))
-        x = _projected(width, dtype)
-        with users_code():
-            y = twin(module, {**stand_ins, **_activation_forwards(module)}, training).forward(x)
+    def _add(self, result: Traced) -> Traced:
+        self._results.append(result)
+        return result
 
-        before = [call for call in calls if call.input is x]
-        after = [call for call in calls if call.input is not x]
-        consumers = [*(call.input for call in after[1:]), y]
-        is_chain = all(call.result is consumer for call, consumer in zip(after, consumers))
-        if len(before) not in (1, 2) or not after or not is_chain or after[0].input.dtype != dtype:
-            raise Unproven("does more than project, gate and project back")
-        self.names = tuple(call.name for call in before), tuple(call.name for call in after)
-        self.projected, self.gated = [call.result for call in before], after[0].input
+    def _add_leaf(self, width: int) -> Traced:
+        leaf = self.leaf(self.given, (self.free, self.free, width), *_SCALES)
+        self._noise[id(leaf)] = len(self._results), self.values(leaf).clone()
+        return self._add(leaf)
 
+    def _index_of(self, x: Any) -> int:
+        """Adds the gate's step, if `x` is no value yet."""
+        if not isinstance(x, Traced):
+            self.refuse("passes on something else than a tensor")
+        for index, result in enumerate(self._results):
+            if result is x and not self.is_written(x):
+                return index
+        sources = self.sources(x)
+        if len(sources) <= 2 and sources <= self._noise.keys():
+            inputs, parts = zip(*sorted((self._noise[s] for s in sources), key=lambda s: s[0]))
+            for activation, gate_first in product(_ACTIVATIONS, (True, False)):
+                gate = Gate(activation, gate_first, {})
+                if _computes(gate, parts, self.values(x)):
+                    return self._add_gate(gate, inputs, x)
+        self.refuse("does more than project, gate and project back, or has no SwiGLU or GeGLU")
 
-def _projected(width: int, dtype: torch.dtype) -> Tensor:
-    """Rows at magnitudes where activations differ most, and where a clamp acts."""
-    magnitudes = torch.tensor([1, 1, 3, 1e5], dtype=torch.float32).view(4, 1)
-    return (noise(2, 4, width) * magnitudes).to(dtype).requires_grad_()
-
-
-def _activations(module: nn.Module) -> dict[str, nn.Module]:
-    return {
-        name: child
-        for name, child in module.named_children()
-        if name.startswith("act") or _NAMED_AS_AN_ACTIVATION.search(type(child).__name__)
-    }
-
-
-def _activation_forwards(module: nn.Module) -> dict[str, Any]:
-    """Calling `forward` keeps the trial from the user's hooks."""
-    activations = _activations(module)
-    if any(child.state_dict() for child in activations.values()):
-        raise Unproven("has an activation with parameters or buffers")
-    return {name: child.forward for name, child in activations.items()}
+    def _add_gate(self, gate: Gate, inputs: tuple[int, ...], x: Traced) -> int:
+        inner, outer = self.computed_in(x), self.dtype(x)
+        self.casts[len(self.steps)] = self.given if self.given in (inner, outer) else inner, outer
+        self.steps.append(_Step(gate, inputs))
+        self._add(x)
+        return len(self.steps)
 
 
-def _identify(module: nn.Module, parts: Sequence[Tensor], result: Tensor) -> Gate:
-    modules = {name: type(child) for name, child in _activations(module).items()}
-    for activation, gate_first in product(_ACTIVATIONS, (True, False)):
-        gate = Gate(activation, gate_first, modules)
-        with users_code():
-            if agree(result, gate.formula(parts), parts):
-                return gate
-    raise Unproven("does not compute SwiGLU or GeGLU")
+def _is_activation(name: str, module: nn.Module) -> bool:
+    return name.startswith("act") or bool(_NAMED_AS_AN_ACTIVATION.search(type(module).__name__))
+
+
+def _computes(gate: Gate, parts: Sequence[Tensor], result: Tensor) -> bool:
+    pair = _pair(parts)
+    if len(pair) != 2 or pair[0].shape != pair[1].shape:
+        return False
+    return agree(result, gate.formula(parts), (pair[0] * pair[1]).abs())

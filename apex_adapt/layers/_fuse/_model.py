@@ -8,11 +8,11 @@ from typing import Callable, Mapping, NamedTuple, Sequence
 from torch import nn
 
 from ._gates import find_experts, find_gated_mlp
+from ._guards import Unproven
 from ._loss import find_loss, name_of_head
 from ._norms import find_norm
 from ._rotary import find_rotary
 from ._swap import Fused, Swap, apply, undo
-from ._trial import Unproven, trial_conditions
 
 # A finder returns no swaps for a module of another kind, and raises `Unproven` for a near miss.
 Finder = Callable[[nn.Module], Sequence[Swap]]
@@ -42,8 +42,8 @@ class FusionReport(NamedTuple):
 def fuse_layers(model: nn.Module, *, loss: bool = False) -> FusionReport:
     """Fuses the norms, gated MLPs and rotary embeddings of `model`, in place.
 
-    A module is changed only if it agrees with the fused layer on a trial input. It keeps its name,
-    parameters, hooks and state dict, and is still an instance of its class.
+    A module is changed only if its code is proved to be the fused layer's formula and no more. It
+    keeps its name, parameters, hooks and state dict, and is still an instance of its class.
 
     Args:
         model: Any module, on any device, with or without values.
@@ -60,19 +60,18 @@ def fuse_layers(model: nn.Module, *, loss: bool = False) -> FusionReport:
         finders.insert(0, find_loss)
     names = {module: name for name, module in model.named_modules()}
     fused, skipped = {}, {}
-    with trial_conditions():
-        for module, name in names.items():
-            try:
-                for swap in _new_swaps(module, finders):
-                    apply(swap)
-                    fused[names[swap.module]] = swap.label
-            except Unproven as reason:
-                skipped[name] = f"{type(module).__name__} {reason}"
-        if loss and not any(map(name_of_head, names)):
-            skipped[""] = (
-                f"{type(model).__name__} has no loss to fuse: no module takes `labels` or "
-                "`targets` and has an `lm_head` or `get_output_embeddings()`"
-            )
+    for module, name in names.items():
+        try:
+            for swap in _new_swaps(module, finders):
+                apply(swap)
+                fused[names[swap.module]] = swap.label
+        except Unproven as reason:
+            skipped[name] = f"{type(module).__name__} {reason}"
+    if loss and not any(map(name_of_head, names)):
+        skipped[""] = (
+            f"{type(model).__name__} has no loss to fuse: no module takes `labels` or "
+            "`targets` and has an `lm_head` or `get_output_embeddings()`"
+        )
     return FusionReport(fused, skipped)
 
 

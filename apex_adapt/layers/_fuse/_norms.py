@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 import re
-from contextlib import suppress
-from itertools import product
-from typing import Any, Callable, Mapping, NamedTuple
+from functools import lru_cache
+from itertools import permutations, product
+from typing import Any, Callable, Hashable, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .._arguments import autocast_dtype
-from .._norm import normalize
+from .._arguments import autocast_state
+from .._norm import normalize, normalize_rows
 from .._norm_modules import FusedLayerNorm, FusedRMSNorm
-from ._swap import Fused, Swap, is_ordinary, note_unfused
-from ._trial import Unproven, agree, argument_names, noise, twin, users_code
+from ._guards import Guards, Proofs, Unproven
+from ._sandbox import Failed
+from ._swap import Fused, Swap, may_fuse, note_unfused
+from ._trial import Traced, Trial, agree, argument_names, in_both_modes, trial_conditions
 
 _NAMED_AS_A_NORM = re.compile("(layer|rms)_?norm", re.IGNORECASE)
-_EPS_NAMES = ("variance_epsilon", "eps", "epsilon")
-_USUAL_EPS = (1e-5, 1e-6)  # tried where a forward has its eps written in
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-_RANKS = (4, 3, 2)
-_ANY_WIDTH = 37  # for a norm that has no size; a prime, so that a norm over groups fails
+_TORCHS_EPS = 1e-5
+_SCALES = (1e-9, 1e-2, 1e5)  # at which any eps dominates, a usual one counts, and none does
 
 
 def find_norm(module: nn.Module) -> list[Swap]:
@@ -35,17 +34,16 @@ def find_norm(module: nn.Module) -> list[Swap]:
     if original.forward is nn.LayerNorm.forward:
         return [Swap(module, TorchLayerNorm, {})]
     if original.forward is nn.RMSNorm.forward:
-        return [Swap(module, TorchRMSNorm, {"_widens_eps": _widens_default_eps()})]
-    return [Swap(module, WrittenNorm, _Trial(module).facts())]
+        return [Swap(module, TorchRMSNorm, {})]
+    return [Swap(module, WrittenNorm, {"_axes": _likely_axes(module)})]
 
 
 class _FusedNorm(Fused):
     def _fused_forward(self, *args: Any, **kwargs: Any) -> Any:
-        (x,) = (*args, *kwargs.values())
-        if is_ordinary(x):
-            return self._normalize(x)
-        note_unfused("norm", x, "a nested or subclassed tensor")
-        return self._own_forward(x)
+        given = (*args, *kwargs.values()) if kwargs else args
+        if len(given) == 1 and may_fuse("norm", given[0]):
+            return self._normalize(given[0])
+        return self._own_forward(*args, **kwargs)
 
     def _normalize(self, x: Tensor) -> Tensor:
         raise NotImplementedError
@@ -53,167 +51,146 @@ class _FusedNorm(Fused):
 
 class TorchLayerNorm(_FusedNorm):
     def _normalize(self: Any, x: Tensor) -> Tensor:
-        shape, dtype = self.normalized_shape, _dtype_of(F.layer_norm, x, self.weight)
-        return normalize(x, self.weight, self.bias, shape, self.eps, True, False, dtype)
+        weight = self.weight
+        dtype = _dtype_of(F.layer_norm, x, weight)
+        return normalize(x, weight, self.bias, self.normalized_shape, self.eps, True, False, dtype)
 
 
 class TorchRMSNorm(_FusedNorm):
-    _facts = ("_widens_eps",)
-    _widens_eps: bool
-
     def _normalize(self: Any, x: Tensor) -> Tensor:
-        dtype, eps = _dtype_of(F.rms_norm, x, self.weight), self.eps
+        weight, eps = self.weight, self.eps
         if eps is None:
             widened = torch.promote_types(x.dtype, torch.float32)
-            eps = torch.finfo(widened if self._widens_eps else _dtype_of(F.rms_norm, x)).eps
-        return normalize(x, self.weight, None, self.normalized_shape, eps, False, False, dtype)
+            eps = torch.finfo(widened if _widens_default_eps() else _dtype_of(F.rms_norm, x)).eps
+        dtype = _dtype_of(F.rms_norm, x, weight)
+        return normalize(x, weight, None, self.normalized_shape, eps, False, False, dtype)
 
 
+@lru_cache(maxsize=None)
 def _widens_default_eps() -> bool:
     """In older versions of torch it is a 16-bit input's own epsilon, which would swamp 0.01."""
-    return bool(F.rms_norm(torch.tensor([0.01]).bfloat16(), [1]) > 0.9)
+    with trial_conditions(), torch.autocast("cpu", enabled=False):
+        return bool(F.rms_norm(torch.tensor([0.01], device="cpu").bfloat16(), [1]) > 0.9)
 
 
 def _dtype_of(norm: Callable[..., Tensor], x: Tensor, weight: Tensor | None = None) -> torch.dtype:
     """Whether torch's norm widens a 16-bit input depends on the device, the version and amp."""
-    unmixed = weight is None or weight.dtype is x.dtype
-    if x.element_size() > 2 or (unmixed and autocast_dtype(x) is None):
+    if x.element_size() > 2:
         return x.dtype
-    shape = (1,) if weight is None else weight.shape
-    return norm(x.new_empty(0, *shape), shape, weight).dtype
+    weight_dtype = None if weight is None else weight.dtype
+    return _asked_of_torch(norm, x.dtype, weight_dtype, x.device, autocast_state(x))
+
+
+@lru_cache(maxsize=None)
+def _asked_of_torch(
+    norm: Any, dtype: torch.dtype, weight_dtype: Any, device: torch.device, _: Hashable
+) -> torch.dtype:
+    with trial_conditions():
+        weight = weight_dtype and torch.empty(1, dtype=weight_dtype, device=device)
+        return norm(torch.empty(0, 1, dtype=dtype, device=device), (1,), weight).dtype
 
 
 class Form(NamedTuple):
-    """normalized(x) * (offset + weight) + bias. The defaults are Llama's RMSNorm."""
+    """normalized(x) * (offset + weight) + bias, in `dtype`."""
 
-    centered: bool = False
-    offset: float = 0.0
-    eps: float | None = None
-    """Used where the module has no attribute for it."""
+    centered: bool
+    offset: float
+    eps: float
+    weight_name: str | None
+    bias_name: str | None
+    dtype: torch.dtype
 
-    weight_name: str | None = "weight"
-    bias_name: str | None = None
-    axes: Mapping[int, int] | None = None
-    """The normalized axis for each proved rank of input, unless it is always the last."""
-
-    contiguous: bool = False
+    contiguous: bool
     """Whether a result over axis 1 is contiguous, as later code may then call `view` on it."""
 
 
 class WrittenNorm(_FusedNorm):
-    _facts = ("_form", "_eps_name", "_result_dtypes")
-    _form = Form()
-    _eps_name: str | None
-    _result_dtypes: Mapping[tuple[torch.dtype, torch.dtype], torch.dtype]
+    """Each kind of input has a proof of its own, made when the first one comes."""
 
-    def _normalize(self, x: Tensor) -> Tensor:
-        form = self._form
-        axis = -1 if form.axes is None else form.axes.get(x.dim())
-        if axis is None:
-            note_unfused("norm", x, "an input of a rank that failed its trial")
-            return self._own_forward(x)
-        weight = getattr(self, form.weight_name) if form.weight_name else None
-        bias = getattr(self, form.bias_name) if form.bias_name else None
-        eps: Any = getattr(self, self._eps_name) if self._eps_name else form.eps
-        dtype = self._result_dtype(x, weight)
+    _facts = ("_axes",)
+    _axes = (-1, 1)
+
+    def _normalize(self: Any, x: Tensor) -> Tensor:
+        shape, proofs, reasons = x.shape, Proofs.of(self), []
+        kind = (len(shape), x.dtype, x.device, autocast_state(x), self.training)
+        for axis in self._axes if len(shape) > 2 else (-1,)[: len(shape)]:
+            key = (axis, shape[axis], kind)
+            form = proofs.outcome(self, key, _prove, self, self._original, x, axis)
+            if not isinstance(form, str):
+                return self._by_form(form, x, axis)
+            reasons.append(f"{type(self).__name__}, which {form},")
+        note_unfused("norm", x, reasons[0] if reasons else "a scalar")
+        return self._own_forward(x)
+
+    def _by_form(self, form: Form, x: Tensor, axis: int) -> Tensor:
+        centered, offset, eps, weight_name, bias_name, dtype, contiguous = form
+        weight = getattr(self, weight_name) if weight_name else None
+        bias = getattr(self, bias_name) if bias_name else None
         rows = x if axis == -1 else x.movedim(axis, -1)
-        y = normalize(
-            rows, weight, bias, rows.shape[-1], eps, form.centered, False, dtype, offset=form.offset
-        )
+        y = normalize_rows(rows, weight, bias, eps, centered, False, dtype, offset)
         if axis == -1:
             return y
-        return y.movedim(-1, axis).contiguous() if form.contiguous else y.movedim(-1, axis)
-
-    def _result_dtype(self, x: Tensor, weight: Tensor | None) -> torch.dtype:
-        """Autocast may widen a 16-bit input. The module shows whether, on an empty batch."""
-        dtype = self._result_dtypes.get((x.dtype, x.dtype if weight is None else weight.dtype))
-        if dtype is None or (x.element_size() == 2 and autocast_dtype(x) is not None):
-            return self._own_forward(x.new_empty(0, *x.shape[1:]) if x.dim() > 1 else x).dtype
-        return dtype
+        return y.movedim(-1, axis).contiguous() if contiguous else y.movedim(-1, axis)
 
 
-class _Trial:
-    """Finds the `Form` of a hand-written norm."""
-
-    def __init__(self, module: nn.Module) -> None:
-        state = {**dict(module.named_parameters()), **dict(module.named_buffers())}
-        shapes = {tuple(tensor.shape) for tensor in state.values()} or {_declared_shape(module)}
-        if len(state) > 2 or [len(shape) for shape in shapes] != [1]:
-            raise Unproven("has a forward of its own, and other state than a 1-D weight and bias")
-        ((self.width,),) = shapes
-        if self.width < 2:
-            raise Unproven("has too small a weight for a trial; fuse the model before sharding it")
-        if len(argument_names(module)) != 1:
-            raise Unproven("takes more than one argument")
-        self.module = module
-        self.state = {name: noise(self.width).requires_grad_() for name in state}
-        named = (name for name in _EPS_NAMES if isinstance(getattr(module, name, None), float))
-        self.eps_name = next(named, None)
-
-    def facts(self) -> dict[str, Any]:
-        layouts, errors = list(product(_RANKS, (-1, 1))), []
-        for rank, axis in layouts:
-            try:
-                for form in self._candidates():
-                    if self._holds(form, rank, axis):
-                        return self._complete(form, self._input(form, rank, axis)[1])
-            except Unproven as error:
-                errors.append(error)
-        if len(errors) == len(layouts):
-            raise errors[0]
-        raise Unproven("does not compute a LayerNorm or an RMSNorm that there is a kernel for")
-
-    def _candidates(self) -> list[Form]:
-        weight, bias, *_ = *sorted(self.state, key=lambda name: name == "bias"), None, None
-        centerings = (True,) if bias else (False, True)
-        offsets = (0.0, 1.0) if weight else (0.0,)
-        epsilons = (getattr(self.module, self.eps_name),) if self.eps_name else _USUAL_EPS
-        return [
-            Form(centered, offset, eps, weight, bias)
-            for centered, offset, eps in product(centerings, offsets, epsilons)
-        ]
-
-    def _complete(self, form: Form, x: Tensor) -> dict[str, Any]:
-        """Adds the layouts and the dtypes to a form that holds for the input `x`."""
-        axes = {}
-        for rank, axis in product(_RANKS, (1, -1)):
-            with suppress(Unproven):
-                if self._holds(form, rank, axis):
-                    axes[rank] = axis
-        if axes != dict.fromkeys(_RANKS, -1):
-            form = form._replace(axes=axes, contiguous=self._call(x).is_contiguous())
-        dtypes = {}
-        for input_dtype, weight_dtype in product(_FLOATS, _FLOATS):
-            with suppress(Unproven):  # torch's own ops refuse some pairs
-                result = self._call(x.to(input_dtype), weight_dtype)
-                dtypes[input_dtype, weight_dtype] = result.dtype
-        self._call(x[:0])  # as `_result_dtype` will
-        return {"_form": form, "_eps_name": self.eps_name, "_result_dtypes": dtypes}
-
-    def _input(self, form: Any, rank: int, axis: int) -> tuple[Tensor, Tensor]:
-        """Off centre, and at magnitudes where eps dominates, where it is lost, and where a clamp
-        acts. The leaf comes first, whose gradient has one magnitude throughout."""
-        leaf = (noise(3, *[2] * (rank - 2), self.width) + 1).requires_grad_()
-        magnitudes = leaf.new_tensor([form.eps**0.5 or 1, 1, 1e5]).view(3, *[1] * (rank - 1))
-        return leaf, (leaf * magnitudes).movedim(-1, axis).contiguous()
-
-    def _holds(self, form: Any, rank: int, axis: int) -> bool:
-        leaf, x = self._input(form, rank, axis)
-        y = x.movedim(axis, -1)
-        if form.centered:
-            y = y - y.mean(-1, keepdim=True)
-        y = y * (y.square().mean(-1, keepdim=True) + form.eps).rsqrt()
-        y = y * (form.offset + self.state.get(form.weight_name, 1))
-        y = (y + self.state.get(form.bias_name, 0)).movedim(-1, axis)
-        inputs = [leaf, *self.state.values()]
-        return all(agree(self._call(x, training=mode), y, inputs) for mode in (False, True))
-
-    def _call(self, x: Tensor, dtype: torch.dtype = torch.float32, training: bool = False) -> Any:
-        state = {name: tensor.to(dtype) for name, tensor in self.state.items()}
-        with users_code():
-            return twin(self.module, state, training).forward(x)
+def _likely_axes(module: nn.Module) -> tuple[int, ...]:
+    """The axes to try for a call, in order. Raises unless some usual input has a proof."""
+    state = [*module.parameters(), *module.buffers()]
+    shapes = {tuple(tensor.shape) for tensor in state} or {_declared_shape(module)}
+    if len(state) > 2 or [len(shape) for shape in shapes] != [1]:
+        raise Unproven("has a forward of its own, and other state than a 1-D weight and bias")
+    ((width,),) = shapes
+    if width < 2:
+        raise Unproven("has too small a weight for a trial; fuse the model before sharding it")
+    if len(argument_names(module)) != 1:
+        raise Unproven("takes more than one argument")
+    dtype, failures = state[0].dtype if state else torch.float32, []
+    for axis, rank in product((-1, 1), (3, 4, 2)):
+        x = torch.empty([width] * rank, dtype=dtype, device="meta")
+        try:
+            in_both_modes(module, lambda: _prove(Guards(), module, type(module), x, axis))  # noqa: B023
+        except Unproven as reason:
+            failures.append(reason)
+        else:
+            return axis, -axis
+    raise min(failures, key=lambda reason: isinstance(reason, Failed))
 
 
 def _declared_shape(module: nn.Module) -> tuple[int, ...]:
-    shape: Any = getattr(module, "normalized_shape", _ANY_WIDTH)
+    """Any width serves for a norm that has none."""
+    shape: Any = getattr(module, "normalized_shape", 16)
     return (shape,) if isinstance(shape, int) else tuple(shape)
+
+
+def _prove(guards: Guards, module: nn.Module, cls: type, like: Tensor, axis: int) -> Form:
+    """For inputs with the dtype, the device and the rank of `like`, and its size along `axis`."""
+    width = like.shape[axis]
+    if not (width and like.is_floating_point()):
+        raise Unproven("has nothing to normalize")
+    with trial_conditions():
+        trial = Trial(guards, [width], like)
+        shape = [trial.free] * like.dim()
+        shape[axis] = width
+        x = trial.leaf(like.dtype, shape, *_SCALES)
+        y = trial.run(trial.method(module, cls, "forward"), x)
+        trial.require_unchanged(x, *trial.parameters.values())
+        return _identify(trial, trial.values(x).movedim(axis, -1), y, axis)
+
+
+def _identify(trial: Trial, x: Tensor, y: Traced, axis: int) -> Form:
+    """The eps and the offset are among the numbers that the code computed with."""
+    result, dtype = trial.values(y), trial.dtype(y)
+    state = {name: trial.values(tensor) for name, tensor in trial.parameters.items()}
+    fits = len(state) <= 2 and all(tensor.shape == x.shape[-1:] for tensor in state.values())
+    numbers = list(dict.fromkeys([*trial.numbers, _TORCHS_EPS, 0.0]))
+    epsilons = sorted((eps for eps in numbers if eps >= 0), key=lambda eps: (not eps, eps))
+    for centered, eps in product((False, True), epsilons) if fits else ():
+        h = x - x.mean(-1, keepdim=True) if centered else x
+        h = h * (h.square().mean(-1, keepdim=True) + eps).rsqrt()
+        for names, offset in product(permutations(state), [0.0, *numbers] if state else [0.0]):
+            weight, bias = (*names, None, None)[:2]
+            expected = h * (offset + state[weight]) if weight else h
+            expected = expected + state[bias] if bias else expected
+            if agree(result, expected.movedim(-1, axis)):
+                return Form(centered, offset, eps, weight, bias, dtype, result.is_contiguous())
+    raise Unproven("does not compute a LayerNorm or an RMSNorm that there is a kernel for")

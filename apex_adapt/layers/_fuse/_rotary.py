@@ -8,21 +8,24 @@ the file's globals in which that one name is ours.
 from __future__ import annotations
 
 import inspect
-from contextlib import suppress
-from functools import lru_cache, partial
+import re
+from functools import lru_cache
 from types import CellType, FunctionType
-from typing import Any, Callable
+from typing import Any, Callable, Mapping, Sequence
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from .._arguments import autocast_dtype
+from .._arguments import autocast_dtype, autocast_state
 from .._rotary import by_formula
-from .._rotary_qk import apply_rotary_pos_emb
-from ._swap import Fused, Swap, is_ordinary, note_unfused
-from ._trial import Unproven, agree, noise, trial_conditions, users_code
+from .._rotary_qk import rotate_queries_and_keys
+from ._guards import Guards, Proofs, Unproven
+from ._swap import Fused, Swap, is_ordinary, may_fuse, note_unfused
+from ._trial import Trial, agree, trial_conditions
 
 _NAME = "apply_rotary_pos_emb"
+_SCALES = (1, 1e-3, 1e4)
+_OPTIONS = (int, type(None))
 
 
 class RotaryAttention(Fused):
@@ -31,87 +34,144 @@ class RotaryAttention(Fused):
     def _fused_forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # the compiler reads the file's globals, and fuses too
             return self._own_forward(*args, **kwargs)
-        return _with_fused_rotary(self._original.forward)(self, *args, **kwargs)
+        forward, scope = _with_fused_rotary(self._original.forward)
+        try:
+            return forward(self, *args, **kwargs)
+        finally:
+            scope.write_through()
 
 
 def find_rotary(module: nn.Module) -> list[Swap]:
     if isinstance(module, torch.jit.ScriptModule):
         return []
-    forward = type(module).forward
-    body = inspect.unwrap(forward)
-    if not isinstance(body, FunctionType) or _NAME not in body.__code__.co_names:
+    body = inspect.unwrap(type(module).forward)
+    if not isinstance(body, FunctionType) or _NAME not in body.__globals__:
         return []
-    _with_fused_rotary(forward)
+    if not _may_rotate(body):
+        return []
+    _with_fused_rotary(type(module).forward)
+    q, table = torch.empty(1, 1, 1, 16, device="meta"), torch.empty(1, 1, 16, device="meta")
+    _prove(Guards(), body.__globals__[_NAME], (q, q, table, table), (), {})
     return [Swap(module, RotaryAttention, {})]
 
 
 @lru_cache(maxsize=None)
-def _with_fused_rotary(function: Any) -> Callable[..., Any]:
+def _may_rotate(forward: FunctionType) -> bool:
+    """Whether a swap is worth while. It is sound for any module."""
+    try:
+        return bool(re.search(rf"\b{_NAME}\b", inspect.getsource(forward)))
+    except OSError:  # as in an interactive session
+        return "att" in forward.__qualname__.lower()
+
+
+@lru_cache(maxsize=None)
+def _with_fused_rotary(function: Any) -> tuple[Callable[..., Any], _Globals]:
     """`function` with our rotary. Each decorator is rebuilt around the function that it wraps."""
     if not isinstance(function, FunctionType):
         raise Unproven("has a forward whose decorator is not a plain function")
     scope, cells = function.__globals__, list(function.__closure__ or ())
     wrapped = getattr(function, "__wrapped__", None)
     if wrapped is None:
-        scope = _Globals(scope)
+        scope = innermost = _Globals(scope)
     elif CellType(wrapped) in cells:
-        cells[cells.index(CellType(wrapped))] = CellType(_with_fused_rotary(wrapped))
+        inner, innermost = _with_fused_rotary(wrapped)
+        cells[cells.index(CellType(wrapped))] = CellType(inner)
     else:
         raise Unproven("has a forward whose decorator hides the function that it wraps")
     result = FunctionType(function.__code__, scope, None, function.__defaults__, tuple(cells))
     result.__kwdefaults__ = function.__kwdefaults__
-    return result
+    return result, innermost
 
 
 class _Globals(dict):  # type: ignore[type-arg]
-    """A live view of a file's globals, with our rotary for as long as the proved one is there."""
+    """A live view of a file's globals, with our rotary."""
 
     def __init__(self, real: dict[str, Any]) -> None:
         # The interpreter reads these from the dict itself, never through `__missing__`.
         super().__init__({name: real[name] for name in real if name.startswith("__")})
-        if _NAME not in real:
-            raise Unproven(f"calls an {_NAME} that is not a global function")
-        self.real, self.proved = real, real[_NAME]
-        with trial_conditions():
-            self.fused = partial(_rotate, self.proved, _proved_cases(self.proved))
+        self[_NAME] = self._rotate
+        self._real, self._own_names, self._proofs = real, set(self), Proofs()
 
     def __missing__(self, name: str) -> Any:
-        value = self.real[name]
-        return self.fused if value is self.proved else value
+        return self._real[name]
+
+    def write_through(self) -> None:
+        """Moves what the function has assigned with `global` to the file."""
+        if len(self) > len(self._own_names):
+            self._real.update({name: self.pop(name) for name in self.keys() - self._own_names})
+
+    def _rotate(self, *args: Any, **kwargs: Any) -> Any:
+        """Uses the kernel for each kind of call that a trial proves, and the model's code else."""
+        own, tensors, options = self._real[_NAME], args[:4], args[4:]
+        if not (args and may_fuse("rotary_qk", args[0])):
+            return own(*args, **kwargs)
+        reason = f"a call of {_NAME} that is not on q, k, cos and sin"
+        if _could_rotate(tensors) and all(
+            type(x) in _OPTIONS for x in (*options, *kwargs.values())
+        ):
+            q, k, cos, sin = tensors
+            kind = (own, q.dtype, cos.dtype, q.shape[3], cos.shape[-1], cos.dim(), q.device)
+            key = (kind, autocast_state(q), options, *kwargs.items())
+            heads = self._proofs.outcome(None, key, _prove, own, tensors, options, kwargs)
+            if isinstance(heads, str):
+                reason = f"an attention that {heads}"
+            elif _is_aligned(q.shape, k.shape, cos.shape, heads):
+                return rotate_queries_and_keys(q, k, cos, sin, heads)
+        note_unfused("rotary_qk", args[0], reason)
+        return own(*args, **kwargs)
 
 
-def _rotate(own: Any, cases: set[tuple[int, bool]], *args: Any, **kwargs: Any) -> Any:
-    """Uses the kernel for the calls that are like a trial, and `own` for any other."""
-    axis = kwargs.get("unsqueeze_dim", 1)
-    if len(args) == 4 and set(kwargs) <= {"unsqueeze_dim"} and all(map(is_ordinary, args)):
-        q, k, cos, sin = args
-        shaped = q.dim() == k.dim() == 4 and cos.dim() == 3 and q.shape[-1] == k.shape[-1]
-        shaped = shaped and axis in (1, 2) and cos.shape[1] == q.shape[3 - axis]
-        # Wider tables would widen the result, which is moot only if autocast narrows it again.
-        typed = q.dtype is k.dtype and (cos.dtype is q.dtype or autocast_dtype(q) is q.dtype)
-        frozen = not (cos.requires_grad or sin.requires_grad)
-        if shaped and typed and frozen and (axis, cos.shape[-1] < q.shape[-1]) in cases:
-            return apply_rotary_pos_emb(q, k, cos, sin, axis)
-    note_unfused("rotary_qk", args[0] if args else None, "a call unlike the trial's")
-    return own(*args, **kwargs)
+def _could_rotate(tensors: Sequence[Any]) -> bool:
+    if len(tensors) != 4 or not all(map(is_ordinary, tensors)):
+        return False
+    q, k, cos, sin = tensors
+    if q.dtype is not k.dtype or cos.dtype is not sin.dtype or cos.shape != sin.shape:
+        return False
+    frozen = not (cos.requires_grad or sin.requires_grad)
+    return frozen and q.dim() == k.dim() == 4 and q.shape[3] == k.shape[3] and cos.dim() in (2, 3)
 
 
-def _proved_cases(own: Any) -> set[tuple[int, bool]]:
-    """The axes of the heads for which `own` is ours, and whether only leading channels turn."""
-    with users_code():
-        if not _holds(own, 1, False):
-            raise Unproven(f"has an {_NAME} that does not rotate the two halves of a head")
-    cases = set()
-    for case in ((1, False), (1, True), (2, False), (2, True)):
-        with suppress(Unproven), users_code():
-            if _holds(own, *case):
-                cases.add(case)
-    return cases
+def _is_aligned(q: torch.Size, k: torch.Size, table: torch.Size, heads: int) -> bool:
+    """Whether nothing is broadcast but the tables, over the heads and perhaps the batch."""
+    tokens = 3 - heads
+    has_batch = len(table) == 2 or table[0] == 1 or table[0] == q[0]
+    return has_batch and q[0] == k[0] and q[tokens] == k[tokens] == table[-2]
 
 
-def _holds(own: Any, axis: int, leading: bool) -> bool:
-    q, k = (noise(2, heads, 5, 16).transpose(1, axis).requires_grad_() for heads in (4, 2))
-    cos, sin = noise(2, 2, 5, 8 if leading else 16)
-    results = own(q, k, cos, sin) if axis == 1 else own(q, k, cos, sin, unsqueeze_dim=axis)
-    expected = [by_formula(x, cos.unsqueeze(axis), sin.unsqueeze(axis)) for x in (q, k)]
-    return len(results) == 2 and all(agree(*pair, (q, k)) for pair in zip(results, expected))
+def _prove(
+    guards: Guards,
+    own: Any,
+    like: Sequence[Tensor],
+    options: Sequence[Any],
+    named: Mapping[str, Any],
+) -> int:
+    """Returns where the heads are, for calls with the dtypes, ranks and channels of `like`."""
+    channels, turned = like[0].shape[-1], like[2].shape[-1]
+    try:
+        if not (0 < turned <= channels and turned % 2 == 0 and like[0].is_floating_point()):
+            raise Unproven("has tables that do not fit the heads")
+        with trial_conditions():
+            trial = Trial(guards, [channels, turned, channels - turned], like[0])
+            leaves = [
+                trial.leaf(x.dtype, [*[trial.free] * (x.dim() - 1), x.shape[-1]], *_SCALES)
+                for x in like
+            ]
+            results = trial.run(trial.see(own, _NAME), *leaves, *options, **named)
+            trial.require_unchanged(*leaves)
+            return _identify(trial, list(map(trial.values, leaves)), results, like[0])
+    except Unproven as reason:
+        raise Unproven(f"has an {_NAME} that {reason}") from None
+
+
+def _identify(trial: Trial, inputs: Sequence[Tensor], results: Any, like: Tensor) -> int:
+    q, k, *tables = inputs
+    for heads in (1, 2) if isinstance(results, tuple) and len(results) == 2 else ():
+        cos, sin = (table.unsqueeze(heads - 4) for table in tables)
+        expected = [by_formula(x, cos, sin) for x in (q, k)]
+        if all(agree(trial.values(y), value, 0.0) for y, value in zip(results, expected)):
+            dtype, other = map(trial.dtype, results)
+            # Wider tables widen the result, which is moot where autocast narrows it again.
+            if dtype is other and (dtype is like.dtype or autocast_dtype(like) is like.dtype):
+                return heads
+            raise Unproven("widens q and k")
+    raise Unproven("does not rotate the two halves of a head")

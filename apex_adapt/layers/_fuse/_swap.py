@@ -15,8 +15,9 @@ from torch import Tensor, nn
 
 from ... import _torch
 from ...amp._forward import inner_forward
+from .._arguments import PLAIN_TYPES, is_transformed
 from .._op import fall_back
-from ._trial import Unproven
+from ._guards import Unproven
 
 
 class Fused:
@@ -76,7 +77,7 @@ def apply(swap: Swap) -> None:
 
 
 def undo(module: Fused) -> None:
-    for name in module._facts:
+    for name in (*module._facts, "_proofs"):
         vars(module).pop(name, None)
     _set_class(module, _without_mixin(type(module)))
 
@@ -96,9 +97,21 @@ def blank(mixin: type, original: type) -> Any:
 
 def is_ordinary(x: Any) -> bool:
     """Not a nested tensor, a DTensor, or a proxy of torch.fx."""
-    return isinstance(x, _torch.FakeTensor) or (
-        type(x) in (Tensor, nn.Parameter) and not x.is_nested
-    )
+    return (type(x) in PLAIN_TYPES and not x.is_nested) or isinstance(x, _torch.FakeTensor)
+
+
+def may_fuse(op: str, x: Any) -> bool:
+    """Whether a call on `x` may use a kernel. The compiler gets the model's code, and fuses it."""
+    if torch.compiler.is_compiling():
+        return False
+    if not is_ordinary(x):
+        note_unfused(op, x, "a nested or subclassed tensor")
+        return False
+    if is_transformed(x):
+        if not torch.onnx.is_in_onnx_export():
+            note_unfused(op, x, "a transform or a tracer")
+        return False
+    return True
 
 
 def note_unfused(op: str, x: Any, reason: str) -> None:
@@ -126,7 +139,8 @@ def _forward(mixin: type[Fused], original: Any) -> Callable[..., Any]:
     @wraps(original.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         # A wrapper may keep this function after `undo`. ONNX has none of our ops.
-        if isinstance(self, mixin) and not torch.onnx.is_in_onnx_export():
+        is_traced = torch.compiler.is_compiling() or _torch.is_jit_tracing()
+        if isinstance(self, mixin) and not (is_traced and torch.onnx.is_in_onnx_export()):
             return self._fused_forward(*args, **kwargs)
         return original.forward(self, *args, **kwargs)
 
