@@ -34,7 +34,11 @@ class RotaryAttention(Fused):
     def _fused_forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # the compiler reads the file's globals, and fuses too
             return self._own_forward(*args, **kwargs)
-        forward, scope = _with_fused_rotary(self._original.forward)
+        own = self._original.forward
+        rebuilt = Proofs.of(self).outcome(self, own, lambda _: _with_fused_rotary(own))
+        if isinstance(rebuilt, str):
+            raise RuntimeError(f"{type(self).__name__} now {rebuilt}; call unfuse_layers first")
+        forward, scope = rebuilt
         try:
             return forward(self, *args, **kwargs)
         finally:
@@ -64,7 +68,6 @@ def _may_rotate(forward: FunctionType) -> bool:
         return "att" in forward.__qualname__.lower()
 
 
-@lru_cache(maxsize=None)
 def _with_fused_rotary(function: Any) -> tuple[Callable[..., Any], _Globals]:
     """`function` with our rotary. Each decorator is rebuilt around the function that it wraps."""
     if not isinstance(function, FunctionType):

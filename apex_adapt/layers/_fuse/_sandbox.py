@@ -83,6 +83,8 @@ class Sandbox:
         """What the code gets for `value`."""
         if _is_constant(value):
             return value
+        if type(value) is tuple:
+            return tuple(self.see(item, name) for item in value)
         if type(value) is list and all(map(_is_constant, value)):
             self._lists.append((list(value), value))
             return self._lists[-1][0]
@@ -116,8 +118,11 @@ class Sandbox:
         home = getattr(real, "__module__", None) or ""
         if home == "math" or any(real is function for function in _ASK_FOR_TRACERS):
             return real(*args, **kwargs)
-        if isinstance(getattr(real, "__self__", None), ContextVar) and real.__name__ == "get":
-            answer = self._seen_as(_Answer(partial(real, *args)))
+        if (
+            isinstance(getattr(real, "__self__", None), (ContextVar, dict))
+            and real.__name__ == "get"
+        ):
+            answer = self._seen_as(_Answer(partial(real, *self._real(args))))
             self.guard(answer, "now", answer.real.now)
             return self.see(answer.real.now, callee.name)
         if isinstance(real, partial):
@@ -174,6 +179,7 @@ class Sandbox:
         }
         scope = _Scope(self, self._globals_of(function))
         scope.update(__builtins__={"__import__": self._import}, isinstance=self._isinstance)
+        scope["id"] = lambda value: id(self._real(value))
         if "__class__" in closure and args:
             scope["super"] = partial(self._super, closure["__class__"], args[0])
         given, cells = dict(scope), tuple(map(CellType, closure.values()))
