@@ -30,6 +30,7 @@ _ROLES = {
 }
 _NARROW_ROLES = {name: ("param", "remainder", *_ROLES[name][2:]) for name in RULES}
 _SCALES_ROLES = {name: tuple(map(formats.scales_role, rule.slots)) for name, rule in RULES.items()}
+_FORMATS = (formats.FLOAT32, formats.BFLOAT16, formats.SIGNED8, formats.UNSIGNED8)
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -62,7 +63,7 @@ def objection(op: str, table: Table) -> str | None:
         elif role == "remainder":
             valid = [torch.int16, torch.int8]
         elif table.places and role not in _UPDATE_ROLES:
-            valid = [torch.float32, torch.bfloat16, torch.int8, torch.uint8]
+            valid = [format.dtype for format in _FORMATS]
         elif op in RULES and role not in _UPDATE_ROLES:
             valid = [torch.float32]
         if dtype not in valid:
@@ -98,6 +99,8 @@ def mark_written(op: str, table: Table) -> None:
     """Bumps the version counters of what `op` has written."""
     if "grad" in table.dtypes:  # an update
         roles = [role for role in table.dtypes if role not in ("grad", "step", "sums")]
+        if not RULES[op].writes_params:
+            roles = list(RULES[op].slots)
     else:
         roles = [role for role in ("param", "out", "x") if role in table.dtypes][:1]
     for role in roles:

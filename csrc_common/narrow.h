@@ -85,9 +85,14 @@ struct Formats {
 };
 
 // Formats that the compiler knows, and formats that a loop tells apart as it runs.
-template <Dtype kWeight, Dtype kLow, Dtype kFirst, Dtype kSecond>
+template <int kSlots, Dtype kWeight, Dtype kLow, Dtype kFirst, Dtype kLater>
 struct FixedFormats {
-  static APEX_INLINE Formats<2> get() { return {{kWeight, kLow}, kWeight, {{kFirst}, {kSecond}}}; }
+  static APEX_INLINE Formats<kSlots> get() {
+    return Formats<kSlots>::of([](int column) {
+      if (column < kFirstSlot) return column == kRemainder ? kLow : kWeight;
+      return column == kFirstSlot ? kFirst : kLater;
+    });
+  }
 };
 
 template <int kSlots>
@@ -97,24 +102,27 @@ struct AnyFormats {
   APEX_INLINE Formats<kSlots> get() const { return formats; }
 };
 
-template <Dtype kWeight>
-using Fixed16Bit = FixedFormats<kWeight, Dtype::int16, Dtype::bfloat16, Dtype::bfloat16>;
-template <Dtype kWeight>
-using Fixed8Bit = FixedFormats<kWeight, Dtype::int8, Dtype::int8, Dtype::uint8>;
-
-template <class... Fixed, class Body>
-APEX_INLINE bool with_one_of(const Formats<2>& formats, Body body) {
-  return ((formats == Fixed::get() && (body(Fixed{}), true)) || ...);
+// Calls `body` if the formats are those of storage="16bit" or "8bit", for weights of `kWeight`.
+template <Dtype kWeight, int kSlots, class Body>
+APEX_INLINE bool with_named_storage(const Formats<kSlots>& formats, Body body) {
+  using In16Bits = FixedFormats<kSlots, kWeight, Dtype::int16, Dtype::bfloat16, Dtype::bfloat16>;
+  using In8Bits = FixedFormats<kSlots, kWeight, Dtype::int8, Dtype::int8, Dtype::uint8>;
+  if (formats == In16Bits::get()) return body(In16Bits{}), true;
+  if (formats == In8Bits::get()) return body(In8Bits{}), true;
+  return false;
 }
 
-// A loop per mix of formats is slow to compile, so only Adam gets them, for the named storages.
+template <class Rule, class... Listed>
+constexpr bool kIsOneOf = (std::is_same_v<Rule, Listed> || ...);
+
+// A loop per mix of formats is slow to compile, so only the common rules get them.
 template <class Rule, class Body>
 APEX_INLINE void with_formats(const Formats<Rule::kSlots>& formats, Body body) {
-  if constexpr (std::is_same_v<Rule, Adam>) {
-    if (with_one_of<Fixed16Bit<Dtype::bfloat16>, Fixed16Bit<Dtype::float16>,
-                    Fixed8Bit<Dtype::bfloat16>, Fixed8Bit<Dtype::float16>>(formats, body)) {
-      return;
-    }
+  if constexpr (kIsOneOf<Rule, Adam, Lamb, Sgd, Lion>) {
+    if (with_named_storage<Dtype::bfloat16>(formats, body)) return;
+  }
+  if constexpr (kIsOneOf<Rule, Adam>) {
+    if (with_named_storage<Dtype::float16>(formats, body)) return;
   }
   body(AnyFormats<Rule::kSlots>{formats});
 }

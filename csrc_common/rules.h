@@ -47,6 +47,7 @@ struct RuleTraits {
   static constexpr bool kByChannel = false;
   // With a scalar, each tensor has one number of state, which the update sets to `scalar()`.
   static constexpr bool kHasScalar = false;
+  static constexpr bool kWritesParam = true;
 
   APEX_INLINE Norm norm() const { return {2}; }  // how terms merge
 };
@@ -470,6 +471,28 @@ class Lion : public RuleTraits {
   float lr_, keep_;
 };
 
+// The average of a weight, which ignores the gradient.
+class Average : public RuleTraits {
+ public:
+  static constexpr const char* kName = "average";
+  static constexpr int kSlots = 1;
+  static constexpr bool kWritesParam = false;
+
+  struct Options {
+    double lr;
+  };
+
+  APEX_INLINE Average(const Options& o, const PerTensor&) : rate_(o.lr) {}
+
+  template <class T>
+  APEX_INLINE void operator()(T& p, T, T (&slots)[kSlots]) const {
+    slots[0] += rate_ * (p - slots[0]);
+  }
+
+ private:
+  float rate_;
+};
+
 // Options arrive as one number for each of their doubles.
 using Numbers = std::vector<double>;
 
@@ -511,7 +534,7 @@ struct RuleList {
   }
 };
 
-using Rules =
-    RuleList<Adam, Amsgrad, BertAdam, Sgd, Adagrad, Adadelta, Rmsprop, Lamb, NovoGrad, AdamP, Lion>;
+using Rules = RuleList<Adam, Amsgrad, BertAdam, Sgd, Adagrad, Adadelta, Rmsprop, Lamb, NovoGrad,
+                       AdamP, Lion, Average>;
 
 }  // namespace apex_adapt

@@ -79,7 +79,7 @@ Sums measure(const Part& part, const Rule& rule, float factor) {
   if constexpr (Rule::kSums > 0) {
     Floats totals[Rule::kSums] = {};
     with_state<Rule>(part, [&](const auto& state) LAMBDA_INLINE {
-      state.read([&](Lanes lanes, Floats p, Floats g, auto& slots) LAMBDA_INLINE {
+      state.read([&](auto lanes, Floats p, Floats g, auto& slots) LAMBDA_INLINE {
         Floats terms[Rule::kSums];
         rule.terms(p, g * factor, slots, terms);
         for (int i = 0; i < Rule::kSums; ++i) {

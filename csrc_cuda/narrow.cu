@@ -13,16 +13,27 @@ struct NarrowExtra {
 };
 
 template <class Rule>
-using NarrowRows = Batch<RuleColumns<Rule>::kCount, NarrowExtra<Rule>, RuleBatch<Rule>::kCapacity>;
+struct NarrowGroup : RuleGroup<Rule> {
+  float floor;
+};
 
-// Rows share their options here, which leaves room for as many as a batch of wide state has.
+// Rows share their options here, which leaves room for about as many as a batch of wide state has.
+constexpr int kLeastGroups = 32;
+
+template <class Rule>
+constexpr int kNarrowRows =
+    std::min<int>(RuleBatch<Rule>::kCapacity,
+                  (kBatchBytes - 8 - kLeastGroups * sizeof(NarrowGroup<Rule>)) /
+                      sizeof(typename Batch<RuleColumns<Rule>::kCount, NarrowExtra<Rule>>::Row));
+
+template <class Rule>
+using NarrowRows = Batch<RuleColumns<Rule>::kCount, NarrowExtra<Rule>, kNarrowRows<Rule>>;
+
 template <class Rule>
 struct NarrowBatch : NarrowRows<Rule> {
-  struct Group : RuleGroup<Rule> {
-    float floor;
-  };
+  using Group = NarrowGroup<Rule>;
   static constexpr int kMostGroups = (kBatchBytes - sizeof(NarrowRows<Rule>)) / sizeof(Group);
-  static_assert(kMostGroups >= 32);
+  static_assert(kMostGroups >= kLeastGroups);
 
   Group groups[kMostGroups];
 

@@ -4,6 +4,7 @@
 
 #include "csrc_common/narrow.h"
 #include "csrc_cuda/reduce.cuh"
+#include "csrc_cuda/rule.cuh"
 #include "csrc_cuda/storage.cuh"
 
 namespace apex_adapt::cuda {
@@ -105,9 +106,23 @@ class Codes {
   uint32_t words_[kEach] = {};
 };
 
+// From the bits of floats that are neither negative nor NaN.
+__device__ __forceinline__ float largest_in_warp(uint32_t bits) {
+#if __CUDA_ARCH__ >= 800
+  bits = __reduce_max_sync(~0u, bits);
+#else
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+    bits = larger(bits, __shfl_xor_sync(~0u, bits, distance));
+  }
+#endif
+  return __uint_as_float(bits);
+}
+
 // One thread's share of a group, as floats.
-template <int kSlots, class Row>
+template <class Rule, class Row>
 class NarrowShare {
+  static constexpr int kSlots = Rule::kSlots;
+
  public:
   __device__ __forceinline__ NarrowShare(const Row& row, Formats<kSlots> formats, uint32_t group,
                                          Grouping::Extent extent)
@@ -120,7 +135,7 @@ class NarrowShare {
 #pragma unroll
     for (int i = 0; i < kSlots; ++i) {
       codes_[kFirstSlot + i] = {row.addresses[kFirstSlot + i], formats.slots[i].dtype, start_};
-      scales_[i] = formats.slots[i].has_scales() ? scale_of(i) : 0;
+      scales_[i] = Scales::of(formats.slots[i].has_scales() ? scale_of(i) : 0);
     }
     packed_ = count_ >= kEach;
     each_column([&](Codes& codes) { packed_ &= codes.is_aligned(); });
@@ -146,7 +161,7 @@ class NarrowShare {
   // The same, and it stores what `body` leaves in `p` and `slots`. The whole warp must call it.
   template <class Body>
   __device__ __forceinline__ void rewrite(float floor, uint32_t key, Body body) {
-    float slots[kEach][kSlots], largest[kSlots] = {};
+    float slots[kEach][kSlots];
     uint32_t draws[kEach];
 #pragma unroll
     for (int at = 0; at < kEach; ++at) {
@@ -156,30 +171,34 @@ class NarrowShare {
       draws[at] = noise::draw(key + (static_cast<uint32_t>(start_) + at) * noise::kStride);
       formats_.param.encode(p, noise::for_weight(draws[at]), codes_[kParam][at],
                             codes_[kRemainder][at]);
-      for (int i = 0; i < kSlots; ++i) {
-        if (at < count_) largest[i] = MomentFormat::largest(largest[i], slots[at][i]);
-      }
     }
 #pragma unroll
     for (int i = 0; i < kSlots; ++i) {
       const MomentFormat format = formats_.slots[i];
-      float inverse = 0;
+      const auto largest_below = [&](float bound) {
+        LargestBelow<uint32_t> largest(bound);
+#pragma unroll
+        for (int at = 0; at < kEach; ++at) {
+          if (at < count_) largest.see(format.size_bits<uint32_t>(slots[at][i]));
+        }
+        return largest_in_warp(largest.bits());
+      };
+      GroupCode code{};
       if (format.has_scales()) {
-        const float scale = format.scale_for(merge_warp(largest[i], Norm{INFINITY}));
+        const float largest = largest_below(INFINITY);
+        code = format.code_for(largest, largest_below(format.edge_for(largest)));
         __syncwarp();  // Every thread has loaded the old scale. A shuffle orders no memory access.
-        if (threadIdx.x % kWarp == 0) scale_of(i) = scale;
-        inverse = 1 / scale;
+        if (threadIdx.x % kWarp == 0) scale_of(i) = code.stored;
       }
 #pragma unroll
       for (int at = 0; at < kEach; ++at) {
-        const uint32_t random = noise::for_slot(draws[at], i);
-        codes_[kFirstSlot + i][at] = format.encode(slots[at][i], inverse, random);
+        codes_[kFirstSlot + i][at] = format.encode(slots[at][i], code, draws[at], i);
       }
     }
     if (packed_) {
-      each_column<kGrad>([](Codes& codes) { codes.store_packed(); });
+      each_column<kUpdated<Rule>>([](Codes& codes) { codes.store_packed(); });
     } else {
-      each_column<kGrad>([&](Codes& codes) { codes.store_first(count_); });
+      each_column<kUpdated<Rule>>([&](Codes& codes) { codes.store_first(count_); });
     }
   }
 
@@ -200,11 +219,11 @@ class NarrowShare {
     formats_.bound(slots, floor);
   }
 
-  template <int kLeftOut = kStep, class Visit>
+  template <unsigned kColumns = kRead<Rule>, class Visit>
   __device__ __forceinline__ void each_column(Visit visit) {
 #pragma unroll
     for (int i = 0; i < kFirstSlot + kSlots; ++i) {
-      if (i != kStep && i != kLeftOut) visit(codes_[i]);
+      if (kColumns >> i & 1) visit(codes_[i]);
     }
   }
 
@@ -215,7 +234,7 @@ class NarrowShare {
   int count_;  // it may be below 0 or above kEach
   bool packed_;
   Codes codes_[kFirstSlot + kSlots];
-  float scales_[kSlots];
+  Scales scales_[kSlots];
 };
 
 // Gives `visit` this thread's share of each group that starts in the block's chunk.
@@ -228,7 +247,7 @@ __device__ __forceinline__ void each_share(const Row& row, Visit visit) {
   with_formats<Rule>(formats, [&](auto known) {
 #pragma unroll 1
     for (uint32_t group = first + threadIdx.x / kWarp; group < end; group += kThreads / kWarp) {
-      NarrowShare<Rule::kSlots, Row> share(row, known.get(), group, groups[group]);
+      NarrowShare<Rule, Row> share(row, known.get(), group, groups[group]);
       visit(share);
     }
   });

@@ -129,10 +129,12 @@ __global__ void row_sums_kernel(const Rows __grid_constant__ batch, const float*
 }
 
 template <class Rule>
-constexpr unsigned kUpdated =
-    kColumnSet<kParam, kWeight> | ((1u << Rule::kSlots) - 1) << kFirstSlot;
+constexpr unsigned kSlotSet = ((1u << Rule::kSlots) - 1) << kFirstSlot;
 template <class Rule>
-constexpr unsigned kRead = kUpdated<Rule> | kColumnSet<kGrad>;
+constexpr unsigned kUpdated =
+    (Rule::kWritesParam ? kColumnSet<kParam, kWeight> : 0) | kSlotSet<Rule>;
+template <class Rule>
+constexpr unsigned kRead = kColumnSet<kParam, kWeight, kGrad> | kSlotSet<Rule>;
 
 // narrow.cu, for tables that have places.
 void measure_narrow(Stream, const std::string& rule, const Tables&, const Groups&,

@@ -107,6 +107,10 @@ def _novograd(p: Tensor, g: Tensor, old: Row, t: int, o: Any) -> Row:
     return {"param": p - o.lr * u, "exp_avg": m, "grad_norm": n}
 
 
+def _average(p: Tensor, g: Tensor, old: Row, t: int, o: Any) -> Row:
+    return {"average": (1 - o.lr) * old["average"] + o.lr * p}
+
+
 def _adamp(p: Tensor, g: Tensor, old: Row, t: int, o: Any) -> Row:
     (m, v), (c1, c2), ratio = _moments(g, old, o), _biases(t, o), 1
     q = (o.beta1 * m + (1 - o.beta1) * g if o.nesterov else m) / ((v / c2).sqrt() + o.eps)
@@ -201,6 +205,9 @@ RULES = {
             rules.NovoGradOptions(0.3, 0.6, 0.5, 0.01, 0.1, True, True, True, False, True),
             rules.NovoGradOptions(0.1, 0.5, 0.7, 0.02, 0.1, True, False, False, True, True),
         ],
+    ),
+    "average": RuleCase(
+        "average", _average, [rules.AverageOptions(0.1), rules.AverageOptions(0.7)]
     ),
     # Random vectors have a cosine of about 1 / sqrt(length). So a delta of 6 projects every
     # channel, 1.5 mostly the whole tensor, and 0.001 nothing.

@@ -84,7 +84,8 @@ def update(
     if rule.sums:
         more["sums"] = Column.of(torch.full((len(rows), rule.sums), 7.0).to(bench.device))
 
-    written = columns["weight" if storage.weight else "param"].tensors
+    last_written = ("weight" if storage.weight else "param") if rule.writes_params else slots[0]
+    written = columns[last_written].tensors
     version = sum(tensor._version for tensor in written)
     (launch,) = Router(case.op, groups).launches({**columns, **more})
     arguments = rule, launch.tables, case.groups, bench.scalar(0.5)
@@ -108,9 +109,12 @@ def update(
         case.formula(p, row["grad"] * 0.5, row, step, case.groups[group])
         for p, row, step, group in zip(start, old, steps, groups)
     ]
-    for role in ("param", *slots, *filter(None, [rule.scalar])):
+    for role in (*["param"] * rule.writes_params, *slots, *filter(None, [rule.scalar])):
         require_close(columns[role], [row[role] for row in expected])
-    if storage.weight:
+    if not rule.writes_params:
+        role = "weight" if storage.weight else "param"
+        require_equal(columns[role], before[role])
+    elif storage.weight:
         masters = columns["param"].tensors
         require_equal(columns["weight"], [master.cpu().to(storage.weight) for master in masters])
     require(sum(tensor._version for tensor in written) > version, "no version counter was bumped")

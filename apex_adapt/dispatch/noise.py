@@ -6,13 +6,13 @@ whole tensor. So every rank, thread count and backend draws alike, and there is 
 
 from __future__ import annotations
 
-from itertools import accumulate
 from typing import Sequence
 
 import torch
 from torch import Tensor
 
-from .formats import Place
+from .formats import GROUP, Place
+from .formats._bits import field, shifted_right, signed
 
 _STRIDE, _FIRST_ROUND, _SECOND_ROUND = 0x9E3779B9, 0x21F0AAAD, 0x735A2D97
 _WORD = 1 << 32
@@ -25,22 +25,27 @@ def stream(seed: int, index: int) -> int:
 
 def draw(parts: Sequence[tuple[Place, int, int]], step: int, device: torch.device) -> Tensor:
     """32 bits for each element of `parts`, which are (place of a row, start in it, length)."""
-    keys, total = [], 0
+    # Each part is padded to whole blocks, so that one broadcast gives every element its key.
+    keys, counts, extents, total = [], [], [], 0
     for place, start, length in parts:
         key = _mix(place.stream + _mix(step)) + (place.first + start - total) * _STRIDE
-        keys.append(_signed(key))
-        total += length
-    positions = torch.arange(total, dtype=torch.int32, device=device)
-    x = positions * _signed(_STRIDE)
-    lengths = [length for _, _, length in parts]
-    if x.is_cpu:
-        torch._foreach_add_(x.split(lengths), keys)
-    else:  # That op may take a launch for each part, and `repeat_interleave` syncs on a 910A.
-        table = torch.tensor([keys, [*accumulate(lengths)]], dtype=torch.int32).to(device)
-        part = torch.searchsorted(table[1], positions, out_int32=True, right=True)
-        x += table[0].index_select(0, part)
-    x = (x ^ ((x >> 16) & 0xFFFF)) * _FIRST_ROUND
-    return x ^ ((x >> 15) & 0x1FFFF)
+        keys.append(signed(key))
+        counts.append(-(-length // GROUP))
+        extents.append(slice(total, total + length))
+        total += counts[-1] * GROUP
+    x = torch.arange(total, dtype=torch.int32, device=device).mul_(signed(_STRIDE))
+    if len(parts) == 1:
+        x = x[extents[0]].add_(keys[0])
+    else:
+        on_host = torch.tensor([keys, counts], dtype=torch.int32, device="cpu")
+        of_blocks = on_host[0].repeat_interleave(on_host[1])
+        if x.device.type != "cpu":  # a copy from any other memory would wait for the stream
+            of_blocks = of_blocks.pin_memory().to(device, non_blocking=True)
+        x.view(-1, GROUP).add_(of_blocks[:, None])
+        if any(length % GROUP for _, _, length in parts):
+            x = torch.cat([x[extent] for extent in extents])
+    x = x.bitwise_xor_(_high_half(x)).mul_(_FIRST_ROUND)
+    return x.bitwise_xor_(shifted_right(x, 15).bitwise_and_(0x1FFFF))
 
 
 def for_weight(drawn: Tensor) -> Tensor:
@@ -49,7 +54,12 @@ def for_weight(drawn: Tensor) -> Tensor:
 
 def for_slot(drawn: Tensor, slot: int) -> Tensor:
     """The weight and each slot round by 16 bits of the draw, which lead with different bits."""
-    return (drawn >> 8 * (slot + 1) % 20) & 0xFFFF
+    start = 8 * (slot + 1) % 20
+    return _high_half(drawn if start == 16 else drawn * (1 << 16 - start))
+
+
+def _high_half(bits: Tensor) -> Tensor:
+    return field(bits, 16, torch.int16).int().bitwise_and_(0xFFFF)
 
 
 def _mix(x: int) -> int:
@@ -57,7 +67,3 @@ def _mix(x: int) -> int:
     x = (x ^ x >> 16) * _FIRST_ROUND % _WORD
     x = (x ^ x >> 15) * _SECOND_ROUND % _WORD
     return x ^ x >> 15
-
-
-def _signed(x: int) -> int:
-    return (x + _WORD // 2) % _WORD - _WORD // 2

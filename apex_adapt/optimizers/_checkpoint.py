@@ -13,7 +13,7 @@ from ..dispatch._shards import is_distributed
 from ..dispatch._walk import has_plain_storage
 from ..dispatch.formats import GROUP
 from ..dispatch.rules import RULES, Rule
-from . import _state
+from . import _impossible, _state
 from ._state import MASTER, MASTERS, REMAINDERS, Entry, Stored
 from ._steps import STEP_AS_SAVED
 from ._storage import HALVES, Form, Storage
@@ -21,7 +21,7 @@ from ._storage import HALVES, Form, Storage
 STORAGE = "storage"
 """The key under which each saved group of narrow state describes its format."""
 
-_VERSION = 1
+_VERSION = 2  # Version 1 is the same, but that it has no negative scales.
 
 # Options that tell one kind of optimizer from another, where their state looks alike. Where there
 # are two, either will do.
@@ -145,11 +145,15 @@ def saved_seed(groups: Sequence[Mapping[str, Any]]) -> int | None:
     format = next((group[STORAGE] for group in groups if STORAGE in group), None)
     if format is None:
         return None
-    known = {"version": _VERSION, "group_size": GROUP}
-    if not isinstance(format, Mapping) or {key: format.get(key) for key in known} != known:
+    known = [(version, GROUP) for version in range(1, _VERSION + 1)]
+    if (
+        not isinstance(format, Mapping)
+        or (format.get("version"), format.get("group_size")) not in known
+    ):
         raise ValueError(
             f"the state dict has narrow state in the format {format!r}, but this release reads "
-            f"{known}. Upgrade apex-adapt, or save `fp32_state_dict()` with the one that wrote it."
+            f"versions up to {_VERSION}, with groups of {GROUP}. Upgrade apex-adapt, or save "
+            "`fp32_state_dict()` with the one that wrote it."
         )
     return Storage(seed=format.get("seed", -1)).seed
 
@@ -249,6 +253,8 @@ def _check_stored(stored: Stored, name: str, what: str, target: Target) -> None:
                 "torch.distributed.checkpoint."
             )
     _state.require_fit(stored, target.param, target.form, what)
+    if name not in REMAINDERS.values():
+        _impossible.check_slot(stored, what, name, target.rule)
     if name in REMAINDERS.values() and stored.codes.dtype not in (torch.int16, torch.int8):
         raise ValueError(
             f"the {what} is {stored.codes.dtype}, but must be int16 or int8. Something has cast "

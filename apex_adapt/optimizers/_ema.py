@@ -12,16 +12,19 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
-from ..dispatch._column import Column, SharedVersion
-from ..dispatch._router import RuleRouter
+from ..dispatch._column import ABSENT, Column, SharedVersion
+from ..dispatch._router import Launch, RuleRouter
 from ..dispatch._runtime import runtime
+from ..dispatch._shards import is_distributed
 from ..dispatch._walk import attributes
-from ..dispatch.rules import RULES, SgdOptions
+from ..dispatch.formats import GROUP, Place
+from ..dispatch.rules import RULES, AverageOptions
 from ..gradients._masters import Masters, links_of
 from ._state import write_weight
 from ._trainers import Trainers
 
 _VERSION = 1
+_RULE = RULES["average"]
 
 
 class _Averages(NamedTuple):
@@ -41,13 +44,24 @@ class WeightEMA:
         decay: the share of the average that each update keeps.
         warmup: let the average follow closely at first. Update t, from 1, then has a decay of at
             most 1 - (1 + t) ** (-2 / 3).
+        device: where to keep the averages, such as "cpu" to spare an accelerator's memory. Each
+            update then copies the weights there, and waits for that. By default, beside them.
     """
 
-    def __init__(self, model: nn.Module, decay: float = 0.999, *, warmup: bool = False) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        decay: float = 0.999,
+        *,
+        warmup: bool = False,
+        device: torch.device | str | None = None,
+    ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
         _check_decay(decay)
         self.model, self.decay, self.warmup = model, decay, warmup
+        # A tensor's own device has the index that "cuda" lacks.
+        self._device = None if device is None else torch.empty(0, device=device).device
         self._names = [name for name, _ in model.named_parameters()]
         places = [name.rpartition(".") for name in self._names]
         # Looking each weight up again follows a module that is given another, as by FSDP2.
@@ -55,9 +69,10 @@ class WeightEMA:
         own_keys = {key: key for module in model.modules() for key in module._parameters}
         self._keys = [own_keys[key] for _, _, key in places]  # the same string is found soonest
         self._sharded = [module for module in model.modules() if hasattr(type(module), "unshard")]
-        self._router = RuleRouter(RULES["sgd"])
+        self._router = RuleRouter(_RULE)
+        self._split_rows: list[int] = []
         self._averages = _Averages({}, [False] * len(self._names), Column.of([]))
-        self._count = torch.zeros((), dtype=torch.float64, device="cpu")
+        self._count = torch.zeros((), dtype=torch.int32, device="cpu")
         self._is_applied = False
         self._trainers = Trainers(self._weights())
         self._seen_flags = self._trainers.skip_flags()
@@ -72,12 +87,13 @@ class WeightEMA:
         if not self._trainers.holds(weights):
             self._trainers = Trainers(weights)
         skip = self._new_skip(self._trainers.skip_flags())
-        rate = self._advance(skip, runtime().scalar_device("sgd", weights[0].device))
-        for rows, values in self._trainers.values():
-            averages = self._averages.column
-            if len(values.tensors) < len(weights):
-                averages = Column.of(averages.tensors[rows])
-            self._move(averages, values, rate, skip)
+        averages = self._averages.column
+        rate = self._advance(skip, runtime().scalar_device(_RULE.op, averages.tensors[0].device))
+        sources = self._sources(weights)
+        if self._device is None:
+            self._move(averages, sources, rate, skip)
+        elif not skip:
+            self._move_across(averages, sources, rate)
 
     @contextmanager
     def applied(self) -> Iterator[nn.Module]:
@@ -124,7 +140,7 @@ class WeightEMA:
         for name, average in self._averages.by_name.items():
             average.copy_(state_dict["averages"][name].detach())
         self.decay, self.warmup = state_dict["decay"], bool(state_dict["warmup"])
-        self._count = torch.full_like(self._count, state_dict["updates"])
+        self._count.fill_(state_dict["updates"])
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("WeightEMA cannot be copied or pickled. Use state_dict().")
@@ -142,7 +158,7 @@ class WeightEMA:
             if any(attributes(list(compress(params, map(not_, is_tracked))), "requires_grad")):
                 self._track(attributes(params, "requires_grad"))
             params = list(compress(params, self._averages.is_tracked))
-        if column.tensors and column.tensors[0].device != params[0].device:
+        if column.tensors and column.tensors[0].device != (self._device or params[0].device):
             self._track(is_tracked)
         return params
 
@@ -152,11 +168,15 @@ class WeightEMA:
         is_tracked = [want or name in old for name, want in zip(self._names, wanted)]
         weights = dict(compress(zip(self._names, params), is_tracked))
         new = {name: weight for name, weight in weights.items() if name not in old}
-        values = Trainers(list(new.values())).current_values()
+        if self._device is not None and any(map(is_distributed, new.values())):
+            raise ValueError(
+                "WeightEMA keeps the average of a DTensor beside its shard. Leave device= out."
+            )
+        values = (x.to(self._device) for x in Trainers(list(new.values())).current_values())
         averages = {**old, **dict(zip(new, values))}
         shared_version = SharedVersion()
         tensors = shared_version.aliases(
-            [averages[name].to(x.device) for name, x in weights.items()]
+            [averages[name].to(self._device or x.device) for name, x in weights.items()]
         )
         self._averages = _Averages(
             dict(zip(weights, tensors)), is_tracked, Column.of(tensors, shared_version)
@@ -170,27 +190,77 @@ class WeightEMA:
 
     def _advance(self, skip: Tensor | None, device: torch.device) -> float | Tensor:
         """Counts this update if it is taken, and returns 1 - its decay. It needs no sync."""
-        taken = 1 if skip is None else (skip == 0).to(device)
-        self._count = self._count.to(device) + taken
+        if self._count.device != device:
+            with torch.inference_mode(False):
+                self._count = self._count.to(device)
+        # In place, so that each replay of a captured update counts.
+        self._count.add_(1 if skip is None else (skip == 0).to(device))
         if not self.warmup:
             return 1 - self.decay
-        return (1 + self._count).pow_(-2 / 3).clamp_(min=1 - self.decay)
+        return (self._count + 1.0).pow_(-2 / 3).clamp_(min=1 - self.decay)
+
+    def _sources(self, weights: list[Tensor]) -> dict[str, Column]:
+        self._trainers._adopt_writes()
+        remainders = self._trainers.remainders()
+        lows = [remainders.get(x, ABSENT) for x in weights] if remainders else []
+        columns = {"param": Column.of(self._trainers._values)}
+        return {**columns, "remainder": Column.of(lows)} if lows else columns
 
     @torch.no_grad()
     def _move(
-        self, averages: Column, values: Column, rate: float | Tensor, skip: Tensor | None
+        self,
+        averages: Column,
+        sources: Mapping[str, Column],
+        rate: float | Tensor,
+        skip: Tensor | None,
     ) -> None:
-        # average -= rate * (average - value) is SGD on the gradient -value, with a decay of 1.
-        options = [SgdOptions(rate, 0, 0, 1, nesterov=False, decay_after_momentum=False)]
-        columns = {"grad": values, "param": averages}
+        # A table is led by its gradients, and a narrow one has step counts. This rule uses neither.
+        columns = {"grad": sources["param"], **sources, "average": averages}
+        split_rows = sources["remainder"].present() if "remainder" in sources else []
+        if split_rows:
+            columns["step"] = self._counts(averages)
+        if split_rows != self._split_rows:
+            self._router = RuleRouter(_RULE, places=dict.fromkeys(split_rows, Place(GROUP, 0, 0)))
+            self._split_rows = split_rows
         for launch in self._router.launches(columns):
-            is_uniform = all(len(set(table.dtypes.values())) == 1 for table in launch.tables)
-            if not (launch.backend.runs_torch_forms and is_uniform):
-                factor = torch.full((), -1, dtype=torch.float32, device=launch.device)
-                self._router.run([launch], options, factor, skip)
-            elif not skip:  # Without SGD's kernel, one op does better than its torch form.
+            if not self._takes_one_op(launch):
+                self._router.run([launch], [AverageOptions(rate)], None, skip)
+            elif not skip:
                 for table in launch.tables:
-                    torch._foreach_lerp_(table.tensors("param"), table.tensors("grad"), float(rate))
+                    torch._foreach_lerp_(*map(table.tensors, ("average", "param")), float(rate))
+
+    def _counts(self, averages: Column) -> Column:
+        devices = attributes(averages.tensors, "device")
+        counts = {x: self._count.to(runtime().scalar_device(_RULE.op, x)) for x in set(devices)}
+        return Column.of(map(counts.__getitem__, devices))
+
+    @staticmethod
+    def _takes_one_op(launch: Launch) -> bool:
+        """Without a kernel, one `_foreach` op on a whole table does better than the torch form."""
+        if (
+            not launch.backend.keeps_scalars_on_host(_RULE.op)
+            or not launch.backend.runs_torch_forms
+        ):
+            return False
+        can_combine = runtime().on(launch.device).backend.can_combine
+        return all(
+            len(set(table.dtypes.values())) == 1
+            and (launch.device.type == "cpu" or all(map(can_combine, table.tensors("param"))))
+            for table in launch.tables
+        )
+
+    def _move_across(
+        self, averages: Column, sources: Mapping[str, Column], rate: float | Tensor
+    ) -> None:
+        """One weight at a time, so that the averages' device needs room for only one more."""
+        for row, average in enumerate(averages.tensors):
+            own = {role: column.tensors[row] for role, column in sources.items()}
+            copies = {
+                role: Column.of([x.detach().to(average.device)])
+                for role, x in own.items()
+                if x is not ABSENT
+            }
+            self._move(Column.of([average]), copies, rate, None)
 
     @torch.no_grad()
     def _write(self, values: dict[Tensor, Tensor], masters: Masters) -> None:
@@ -233,8 +303,8 @@ def _check_saved(
     if saved["version"] != _VERSION:
         raise ValueError(f"the state dict has version {saved['version']}. Upgrade apex-adapt.")
     _check_decay(saved["decay"])
-    if not (isinstance(saved["updates"], int) and saved["updates"] >= 0):
-        raise ValueError(f"updates must be a whole number from 0; got {saved['updates']!r}")
+    if not (isinstance(saved["updates"], int) and 0 <= saved["updates"] < 2**31):
+        raise ValueError(f"updates must be a whole number below 2**31; got {saved['updates']!r}")
     averages = saved["averages"]
     for name in [*tracked, *averages]:
         shapes = [

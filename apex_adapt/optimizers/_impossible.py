@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Collection, Mapping
 
+import torch
 from torch import Tensor
 
+from ..dispatch import formats
 from ..dispatch._shards import local_shards
-from ..dispatch.rules import RULES
-from ._state import SCALES
+from ..dispatch.rules import RULES, Rule
+from ._state import Stored
 
 _NEVER_NEGATIVE = {"grad_norm", *(slot for rule in RULES.values() for slot in rule.squares or ())}
 _MOST_STEPS = 2**31 - 1
@@ -30,13 +33,34 @@ def check_values(saved: Mapping[str, Any], slots: Collection[str]) -> None:
                 if name == "step":
                     _check_count(value, f"parameter {key}")
                 elif isinstance(value, Tensor):
-                    signed = name not in _NEVER_NEGATIVE and not name.endswith(SCALES)
-                    _check_tensor(value, signed, f"{name} of parameter {key}")
+                    _check_tensor(value, name not in _NEVER_NEGATIVE, f"{name} of parameter {key}")
                 elif name in slots and value is not None:
                     raise ValueError(
                         f"the saved {name} of parameter {key} is a {type(value).__name__}, but "
                         "must be a tensor. The checkpoint is damaged."
                     )
+
+
+def check_slot(stored: Stored, what: str, slot: str, rule: Rule) -> None:
+    """The slot has the right shapes already."""
+    codes, scales = stored
+    fix = "Something has cast or damaged the state: keep it as `state_dict()` gives it."
+    if scales is None:
+        if not codes.is_floating_point():
+            raise ValueError(f"the {what} is {codes.dtype}, and has no scales. {fix}")
+        return
+    format = formats.of_codes(codes.dtype)
+    is_square = slot in (rule.squares or ()) or slot in _NEVER_NEGATIVE
+    wanted = formats.for_moment(format.bits, is_square)
+    if format is not wanted:
+        raise ValueError(f"the {what} has codes of {codes.dtype}, but needs {wanted.dtype}. {fix}")
+    (scales,) = local_shards([scales])
+    if scales.dtype is not torch.float32:
+        raise ValueError(f"the {what} has scales of {scales.dtype}, but needs float32. {fix}")
+    if not (scales.is_meta or format.could_write(scales)):
+        raise ValueError(
+            f"the {what} has a scale that would make the weights NaN. Load an earlier checkpoint."
+        )
 
 
 def _check_count(count: Any, owner: str) -> None:
@@ -53,9 +77,11 @@ def _check_count(count: Any, owner: str) -> None:
 def _check_tensor(tensor: Tensor, signed: bool, what: str) -> None:
     (tensor,) = local_shards([tensor])
     if tensor.is_floating_point() and tensor.numel() and not (tensor.is_meta or tensor.is_sparse):
-        least = tensor.detach().amin()  # NaN, if there is one
-        if least.isnan() or (not signed and least < 0):
-            raise ValueError(
-                f"the saved {what} holds {float(least):g}, which would make the weights NaN. "
-                "Load an earlier checkpoint."
-            )
+        # Both are NaN if any element is. A square that has overflowed only stops its weight.
+        least, most = float(tensor.detach().amin()), float(tensor.detach().amax())
+        for extreme in (least, most):
+            if not (math.isfinite(extreme) if signed else extreme >= 0):
+                raise ValueError(
+                    f"the saved {what} holds {extreme:g}, which would make the weights NaN. "
+                    "Load an earlier checkpoint."
+                )

@@ -35,7 +35,7 @@ class MuonOptions(NamedTuple):
 
 def muon(params: Tensors, grads: Tensors, state: State, step: int, options: MuonOptions) -> None:
     group, like = options.group, params[0]
-    lr, beta = float(group["lr"]), group["momentum"]
+    lr, beta = group["lr"], group["momentum"]
     params, grads, momentum = map(local_shards, (params, grads, state["momentum_buffer"]))
 
     torch._foreach_lerp_(momentum, grads, 1 - beta)
@@ -47,8 +47,14 @@ def muon(params: Tensors, grads: Tensors, state: State, step: int, options: Muon
 
     stack.copy_(_orthogonalised(stack, like, options))
     factor = _LR_FACTORS[group["adjust_lr_fn"]](*_matrix_shape(like.shape, group))
-    torch._foreach_mul_(params, 1 - lr * group["weight_decay"])
-    torch._foreach_add_(params, updates, alpha=-lr * factor)
+    if isinstance(lr, Tensor) and not lr.is_cpu:  # reading it would wait for the device
+        rate = lr.to(stack.device, stack.dtype).reshape(())
+        torch._foreach_mul_(params, 1 - rate * group["weight_decay"])
+        stack *= rate * -factor
+        torch._foreach_add_(params, updates)
+    else:
+        torch._foreach_mul_(params, 1 - float(lr) * group["weight_decay"])
+        torch._foreach_add_(params, updates, alpha=-float(lr) * factor)
 
 
 def _orthogonalised(stack: Tensor, like: Any, options: MuonOptions) -> Tensor:

@@ -23,7 +23,7 @@ from ..dispatch import formats
 from ..dispatch._column import ABSENT
 from ..dispatch._shards import local_shard, spread_like
 from ..dispatch._walk import has_plain_storage
-from ..dispatch.formats import FORMATS, NEAREST, StateFormat
+from ..dispatch.formats import NEAREST, StateFormat
 from ..dispatch.rules import Rule
 from ._storage import Form, full_precision
 
@@ -101,10 +101,13 @@ def in_form(
         return stored if is_in_place else Stored(view.copy_(stored.codes.detach()))
     if stored.scales is None and not format.has_scales:
         return Stored(_like(stored.codes, param, format.dtype, copy))
-    if stored.scales is not None and stored.codes.dtype is format.dtype:
+    is_grouped_alike = stored.scales is not None and stored.scales.shape == form.scales_shape
+    if stored.scales is not None and is_grouped_alike and stored.codes.dtype is format.dtype:
         scales = stored.scales.detach() if copy else stored.scales
         scales = scales.to(param.device, torch.float32, copy=copy).contiguous()
         return Stored(_like(stored.codes, param, format.dtype, copy), scales)
+    if stored.scales is not None and format.has_scales and not is_grouped_alike:
+        stored = in_form(stored, param, form, formats.of_codes(form.exact))
     result = allocate(param, form, format, view)
     _convert(stored, result, form.width)
     return result
@@ -118,15 +121,20 @@ def _like(tensor: Tensor, param: Tensor, dtype: torch.dtype, copy: bool) -> Tens
 
 
 def _convert(source: Stored, target: Stored, width: int) -> None:
-    device, codes = target.codes.device, _line(source.codes)
+    """If both have scales, their groups must be the same."""
+    order = target.scales if source.scales is None else source.scales
+    device = target.codes.device
+    codes, new = (formats.in_group_order(local_shard(x.codes), order) for x in (source, target))
+    codes = _line(codes)
     scales = None if source.scales is None else _line(source.scales)
-    with _writable_line(target.codes) as line:
+    with _writable_line(new) as line:
         for span in formats.spans(len(codes), width, _PIECE):
             values = codes[span.elements].to(device)
             if scales is not None:
                 own_scales = scales[span.groups].to(device, torch.float32)
-                values = FORMATS[codes.dtype].decode(values, own_scales, span.width)
-            new_codes, new_scales = FORMATS[line.dtype].encode(values.float(), span.width, NEAREST)
+                values = formats.of_codes(codes.dtype).decode(values, own_scales, span.width)
+            format = formats.of_codes(line.dtype)
+            new_codes, new_scales = format.encode(values.float(), span.width, NEAREST)
             line[span.elements] = new_codes
             if target.scales is not None and new_scales is not None:
                 _line(target.scales)[span.groups] = new_scales
@@ -160,10 +168,11 @@ def require_fit(stored: Stored, param: Tensor, form: Form, what: str) -> None:
         )
     if stored.scales is None:
         return
-    if (
-        stored.codes.dtype not in (torch.int8, torch.uint8)
-        or stored.scales.shape != form.scales_shape
-    ):
+    dtypes = [format.dtype for format in formats.REGISTERED.values() if format.has_scales]
+    shapes = [form.scales_shape]
+    if param.dim() in (4, 5):  # it may have been saved in the other memory format
+        shapes = [form.scales_shape[:2], (*form.scales_shape[:2], 1)]
+    if stored.codes.dtype not in dtypes or stored.scales.shape not in shapes:
         raise ValueError(
             f"the {what} has codes of {stored.codes.dtype} and scales of shape "
             f"{tuple(stored.scales.shape)}, but needs 8-bit codes and {form.scales_shape}. "

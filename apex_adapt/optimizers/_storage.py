@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..dispatch import noise
+from ..dispatch import formats, noise
 from ..dispatch._runtime import runtime
 from ..dispatch._shards import first_index, is_cut_by_rows, is_distributed
-from ..dispatch.formats import FORMATS, GROUP, Place, StateFormat
+from ..dispatch.formats import GROUP, Place, StateFormat
 from ..dispatch.rules import Rule
 
 _LEAST_ELEMENTS, _LEAST_WIDTH = 4096, 32  # below these, scales would cost what the codes save
@@ -37,7 +37,8 @@ class Storage:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        for name, valid in (("master_bits", (32, 24, 16)), ("moment_bits", (32, 16, 8))):
+        widths = sorted({x.bits for x in formats.REGISTERED.values() if x.bits <= 32}, reverse=True)
+        for name, valid in (("master_bits", (32, 24, 16)), ("moment_bits", tuple(widths))):
             if type(getattr(self, name)) is not int or getattr(self, name) not in valid:
                 raise ValueError(f"{name} must be one of {valid}; got {getattr(self, name)!r}")
         if type(self.seed) is not int or not 0 <= self.seed < 2**32:
@@ -62,7 +63,11 @@ def objection(storage: Storage, rule: Rule) -> str | None:
     """Why `rule` cannot keep its state so, with the fix; None if it can."""
     if rule.by_channel or rule.scalar:
         return f"its rule {rule.name!r} is not element-wise. Leave storage out."
-    if storage.moment_bits == 8 and rule.squares is None and set(rule.slots) - set(rule.wide):
+    if (
+        _has_scales(storage.moment_bits)
+        and rule.squares is None
+        and set(rule.slots) - set(rule.wide)
+    ):
         return (
             f"its rule {rule.name!r} does not say which of its slots are sums of squares, which 8 "
             "bits must keep above zero. Give the Rule squares=(...), or use moment_bits=16."
@@ -98,10 +103,12 @@ class Form(NamedTuple):
 
     def format_of(self, rule: Rule, slot: str) -> StateFormat:
         if self.moment_bits == 32 or slot in rule.wide:
-            return FORMATS[self.exact]
-        if self.moment_bits == 16:
-            return FORMATS[torch.bfloat16]
-        return FORMATS[torch.uint8 if slot in (rule.squares or ()) else torch.int8]
+            return formats.of_codes(self.exact)
+        return formats.for_moment(self.moment_bits, is_square=slot in (rule.squares or ()))
+
+    @property
+    def has_scales(self) -> bool:
+        return _has_scales(self.moment_bits)
 
 
 def form_of(storage: Storage | None, param: Tensor, index: int = 0) -> Form:
@@ -109,20 +116,24 @@ def form_of(storage: Storage | None, param: Tensor, index: int = 0) -> Form:
     lines = param.shape[:1] if param.dim() > 1 else ()
     length = math.prod(param.shape[len(lines) :])
     width = length if lines and length % GROUP else GROUP
-    form = Form(full_precision(param.dtype), width, (*lines, math.ceil(length / GROUP)))
+    form = Form(full_precision(param.dtype), width, formats.scales_shape(param))
     if storage is None:
         return form
     if param.dtype not in (*HALVES, torch.float32):
         return form._replace(note=f"parameters of {param.dtype} keep their state in that")
-    reason = _reason_for_16_bits(param, length) if storage.moment_bits == 8 else None
+    reason = _reason_for_16_bits(param, length) if _has_scales(storage.moment_bits) else None
     bits = 16 if reason else storage.moment_bits
     stream, first = noise.stream(storage.seed, index), first_index(param) % 2**32
     return form._replace(
         moment_bits=bits,
         remainder=_REMAINDERS[storage.master_bits] if param.dtype in HALVES else None,
-        place=Place(width if bits == 8 else GROUP, stream, first),
+        place=Place(width if _has_scales(bits) else GROUP, stream, first),
         note=reason and f"16-bit moments for tensors that {reason}",
     )
+
+
+def _has_scales(moment_bits: int) -> bool:
+    return formats.for_moment(moment_bits, is_square=False).has_scales
 
 
 def _reason_for_16_bits(param: Any, row_length: int) -> str | None:
@@ -130,8 +141,8 @@ def _reason_for_16_bits(param: Any, row_length: int) -> str | None:
         return f"have fewer than {_LEAST_ELEMENTS:,} elements"
     if row_length < _LEAST_WIDTH:
         return f"have rows of fewer than {_LEAST_WIDTH} elements"
-    if not param.is_contiguous():
-        return "are not contiguous"
+    if not (param.is_contiguous() or formats.is_channels_last(param)):
+        return "are neither contiguous nor channels-last"
     if is_distributed(param) and not is_cut_by_rows(param):
         return "are sharded within a row"
     return None

@@ -164,9 +164,9 @@ class ReferenceBackend(ReferenceLayers, Backend):
                 params = widen(batch["param"])
                 grads = _times(widen(batch["grad"]), factor)
                 apply(params, grads, batch, step, groups[group])
-                store(batch["param"], params)
-                if "weight" in table:
-                    store(batch["weight"], params)
+                for role in ("param", "weight"):
+                    if role in table and rule.writes_params:
+                        store(batch[role], params)
 
 
 def _adopt(batch: Batch) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from apex_adapt.dispatch import Table
+from apex_adapt.dispatch._runtime import runtime
 from apex_adapt.dispatch.rules import PER_ROW_ROLES
 
 Batch = Dict[str, List[Tensor]]
@@ -67,5 +68,15 @@ def widen(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def store(targets: Sequence[Tensor], results: Sequence[Tensor]) -> None:
     moving = [pair for pair in zip(targets, results) if pair[0] is not pair[1]]
-    if moving:
+    if moving and are_plain([target for target, _ in moving]):
         torch._foreach_copy_([target for target, _ in moving], [result for _, result in moving])
+        return
+    for target, result in moving:
+        target.copy_(result)
+
+
+def are_plain(tensors: Sequence[Tensor]) -> bool:
+    """Whether none has a private format of its device, which `_foreach` ops refuse."""
+    return tensors[0].is_cpu or all(
+        map(runtime().on(tensors[0].device).backend.can_combine, tensors)
+    )

@@ -15,8 +15,9 @@ from apex_adapt.dispatch import Table, formats, noise
 from apex_adapt.dispatch.rules import PER_ROW_ROLES, Rule
 
 from . import _passes, _whole
+from ._batches import store
 
-_CPU_PIECE, _ACCELERATOR_PIECE = 1 << 17, 1 << 22  # elements
+_CPU_PIECE, _ACCELERATOR_PIECE = 1 << 17, 20 << 20  # elements
 
 IsPlain = Callable[[Tensor], bool]  # whether a tensor's memory may be viewed as a line
 
@@ -27,6 +28,13 @@ class _Part(NamedTuple):
     row: int
     start: int
     tensors: dict[str, Tensor]
+    scales: Tensor | None = None  # of a row that comes whole, since they give its elements' order
+
+    def in_order(self, role: str) -> Tensor:
+        tensor = self.tensors[role]
+        return (
+            tensor if formats.is_scales_role(role) else formats.in_group_order(tensor, self.scales)
+        )
 
 
 class _Piece:
@@ -53,17 +61,21 @@ class _Piece:
         floor = self._rule.floor(options)
         if floor and self._table.dtypes[self._rule.slots[1]] is not torch.float32:
             first, second = (self.state[slot] for slot in self._rule.slots[:2])
-            least = floor * first * first
-            self.state[self._rule.slots[1]] = torch.where(least > second, least, second)
+            least = (first * floor).mul_(first)
+            self.state[self._rule.slots[1]] = torch.maximum(least, second)
 
     def encode(self, step: int) -> None:
         dtypes, places = self._table.dtypes, self._table.places
+        if not self._rule.writes_params and set(self.state) <= set(self._rule.wide):
+            for slot, line in self.state.items():  # nothing is rounded
+                self._scatter(slot, line)
+            return
         parts = [(places[x.row], x.start, size) for x, size in zip(self._parts, self._sizes)]
         drawn = noise.draw(parts, step, self._table.device)
         stored: dict[str, Tensor | None] = {"param": self.param, "weight": self.param}
         if dtypes["param"] is not torch.float32:
             stored["param"], stored["remainder"] = formats.split_weight(
-                self.param, dtypes["param"], dtypes.get("remainder"), noise.for_weight(drawn)
+                self.param, dtypes["param"], dtypes.get("remainder"), drawn
             )
         for index, slot, format in self._slots():
             stored[slot], stored[formats.scales_role(slot)] = format.encode(
@@ -77,7 +89,10 @@ class _Piece:
         """The parameters, gradients and state as a rule takes them: in lists of one, or by row."""
 
         def listed(line: Tensor) -> list[Tensor]:
-            return self._shaped("param", line) if by_row else [line]
+            if not by_row:
+                return [line]
+            rows = zip(self._shaped("param", line), self._parts)
+            return [formats.in_own_order(row, part.scales) for row, part in rows]
 
         state = {slot: listed(line) for slot, line in self.state.items()}
         return listed(self.param), listed(self.grad), state
@@ -85,23 +100,19 @@ class _Piece:
     def _slots(self) -> Iterator[tuple[int, str, formats.StateFormat]]:
         for index, slot in enumerate(self._rule.slots):
             if slot in self._table:
-                yield index, slot, formats.FORMATS[self._table.dtypes[slot]]
+                yield index, slot, formats.of_codes(self._table.dtypes[slot])
 
     def _optional(self, role: str) -> Tensor | None:
         return self._gather(role) if role in self._table else None
 
     def _gather(self, role: str) -> Tensor:
-        return torch.cat([part.tensors[role].reshape(-1) for part in self._parts])
+        return torch.cat([part.in_order(role).reshape(-1) for part in self._parts])
 
     def _scatter(self, role: str, line: Tensor) -> None:
-        targets = [part.tensors[role] for part in self._parts]
-        if len(targets) == 1:  # it may have a private format, which `_foreach` ops refuse
-            targets[0].copy_(line.view(targets[0].shape))
-        else:
-            torch._foreach_copy_(targets, self._shaped(role, line))
+        store([part.in_order(role) for part in self._parts], self._shaped(role, line))
 
     def _shaped(self, role: str, line: Tensor) -> list[Tensor]:
-        shapes = [part.tensors[role].shape for part in self._parts]
+        shapes = [part.in_order(role).shape for part in self._parts]
         lines = line.split([shape.numel() for shape in shapes])
         return [x.view(shape) for x, shape in zip(lines, shapes)]
 
@@ -130,6 +141,13 @@ def update(
     is_plain: IsPlain = lambda tensor: True,
 ) -> None:
     """`apply` takes the arguments of `rule.update`."""
+    module = getattr(torch, table.device.type, None)
+    if rule.writes_params and getattr(module, "is_current_stream_capturing", lambda: False)():
+        raise RuntimeError(
+            f"a graph cannot capture {rule.name!r} on narrow state: its torch form counts the "
+            "steps on the host, so each replay would round by the same random bits. Step outside "
+            "the graph, or leave storage= out."
+        )
     keys = _passes.keys_of(table)
     scales = _passes.scales(rule, table, keys, groups) if rule.sums else []
     wholes = table.wholes("param")
@@ -149,11 +167,11 @@ def _pieces(
 ) -> Iterator[tuple[_passes.Key, _Piece]]:
     roles = [role for role in table.dtypes if role not in PER_ROW_ROLES]
     rows = [dict(zip(roles, map(Tensor.detach, row))) for row in zip(*map(table.tensors, roles))]
-    has_scales = any(map(formats.is_scales_role, roles))
+    scales_role = next(filter(formats.is_scales_role, roles), "")
 
     def whole_rows(members: list[int]) -> _Piece:
         length, width = table.lengths[members[0]], table.places[members[0]].width
-        parts = [_Part(row, 0, rows[row]) for row in members]
+        parts = [_Part(row, 0, rows[row], rows[row].get(scales_role)) for row in members]
         return _Piece(rule, table, parts, length if length % width else width)
 
     if rule.whole_tensor:
@@ -168,7 +186,7 @@ def _pieces(
             yield key, whole_rows([row])
             continue
         lines = {role: x.as_strided((x.numel(),), (1,)) for role, x in rows[row].items()}
-        for span in formats.spans(length, table.places[row].width if has_scales else 1, limit):
+        for span in formats.spans(length, table.places[row].width if scales_role else 1, limit):
             size, parts = filling.get((key, span.width), (0, []))
             more = span.elements.stop - span.elements.start
             # `_foreach` ops add to a row's sums, so two parts of one row cannot share a piece.

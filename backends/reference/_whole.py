@@ -11,7 +11,7 @@ from torch import Tensor
 from apex_adapt.dispatch import Table
 from apex_adapt.dispatch.rules import Rule
 
-from ._batches import Batch
+from ._batches import Batch, are_plain, store
 from ._passes import adopted
 
 # A CPU is fastest while a batch stays in its cache; an accelerator wants few launches.
@@ -51,16 +51,32 @@ def update_as_stacks(
     rule: Rule, batch: Batch, step: int, options: Any, factor: Tensor | None
 ) -> None:
     """Widens, unscales and rounds a batch in launches whose number is not that of its tensors."""
-    params, grads = (torch.stack(batch[role]) for role in ("param", "grad"))
+    params, grads = (_stack(batch[role]) for role in ("param", "grad"))
     if "weight" in batch:
-        params = adopted(params, torch.stack(batch["weight"]))
+        params = adopted(params, _stack(batch["weight"]))
     wide = torch.promote_types(params.dtype, torch.float32)
     params, grads = params.to(wide), grads.to(wide)
     if factor is not None:
         grads *= factor.item() if factor.is_cpu else factor
-    apply(rule, list(params.unbind()), list(grads.unbind()), batch, step, options)
+    private = [slot for slot in rule.slots if slot in batch and not are_plain(batch[slot])]
+    copies = {slot: list(_stack(batch[slot]).unbind()) for slot in private}
+    apply(rule, list(params.unbind()), list(grads.unbind()), {**batch, **copies}, step, options)
+    for slot in private:
+        store(batch[slot], copies[slot])
     for targets in (batch[role] for role in ("param", "weight") if role in batch):
-        torch._foreach_copy_(targets, params.to(targets[0].dtype).unbind())
+        store(targets, params.to(targets[0].dtype).unbind())
+
+
+def _stack(tensors: list[Tensor]) -> Tensor:
+    """`torch.stack`, whose result never has a private format."""
+    if are_plain(tensors):
+        return torch.stack(tensors)
+    like = tensors[0]
+    stack = torch.empty(len(tensors) * like.numel(), dtype=like.dtype, device=like.device)
+    stack = stack.view(len(tensors), *like.shape)
+    for row, tensor in zip(stack, tensors):
+        row.copy_(tensor)
+    return stack
 
 
 def apply(

@@ -10,6 +10,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from apex_adapt import amp
 from apex_adapt.optimizers import FusedAdamW, WeightEMA
+from tests.storage import narrow
 from tests.training import (
     ADAM,
     Dot,
@@ -243,3 +244,22 @@ def test_a_module_that_was_replaced_since_is_named():
     model[3] = nn.Linear(13, 3)
     with pytest.raises(RuntimeError, match=r"3\.weight has no average"), ema.applied():
         pass
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("device", [None, "cpu"])
+@pytest.mark.parametrize("storage", ["16bit", "8bit"])
+def test_it_reads_a_split_weight_and_leaves_it_alone(each_backend, storage, device, dtype):
+    model, optimizer = narrow.trained("FusedAdamW", storage, dtype, steps=1)
+    model.append(nn.Parameter(torch.randn(5)))
+    ema = WeightEMA(model, 0.75, device=device)
+    expected = narrow.masters(model, optimizer).double()
+    for step in (1, 2):
+        narrow.take_steps(optimizer, 1, start=step)
+        before, versions = narrow.masters(model, optimizer), [x._version for x in model]
+        ema.update()
+        expected.lerp_(before.double(), 0.25)
+        assert torch.equal(narrow.masters(model, optimizer), before)
+        assert [x._version for x in model] == versions
+    found = torch.cat([x.flatten() for x in averages(ema).values()])
+    torch.testing.assert_close(found, expected.float(), rtol=1e-6, atol=1e-7)

@@ -61,6 +61,23 @@ def trained(name, storage, dtype, steps=3, shapes=SHAPES, device="cpu", **option
     return model, take_steps(optimizer, steps)
 
 
+def exact_run_with_spikes(storage, dtype, device="cpu"):
+    """Every product of its maths is exact or stands alone, so all backends must round alike."""
+    model = weights(dtype, device=device)
+    rules = [
+        optimizers.FusedSGD(model[:2], lr=2**-7, momentum=0.5, storage=storage),
+        optimizers.FusedAdagrad(model[2:], lr=0, storage=storage),
+    ]
+    for step in range(3):
+        for row, param in enumerate(model):
+            grad = (random(param.shape, 10 * step + row) * 8).round() * 2**-16
+            grad.view(-1)[step::401] *= 2**26
+            param.grad = grad.to(dtype).to(device)
+        for optimizer in rules:
+            optimizer.step()
+    return [(model, optimizer) for optimizer in rules]
+
+
 def masters(model, optimizer):
     return torch.cat([optimizer.fp32_weight(x).cpu().flatten() for x in model.parameters()])
 

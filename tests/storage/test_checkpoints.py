@@ -19,7 +19,6 @@ from tests.storage.narrow import (
 )
 from tests.training import ADAM, ROOT
 
-FIXTURE = ROOT / "tests/fixtures/narrow_state_v1.pt"
 STORAGES = ["fp32", "16bit", "8bit", Storage(16, 8)]
 
 
@@ -102,18 +101,52 @@ def test_it_survives_the_round_trip_that_accelerate_makes():
 def test_a_later_format_is_refused_before_anything_changes():
     first, second = start("8bit"), start("8bit")
     saved = copy.deepcopy(start("8bit", steps=1)[1].state_dict())
-    saved["param_groups"][0]["storage"]["version"] = 2
+    saved["param_groups"][0]["storage"]["version"] = 3
     with pytest.raises(ValueError, match="Upgrade apex-adapt"):
         second[1].load_state_dict(saved)
     assert_same_run(first, second)
 
 
-@pytest.mark.parametrize("case", ["16bit bfloat16", "8bit bfloat16", "8bit float16"])
-def test_version_1_still_means_the_same_values(case):
+def cast(name, dtype):
+    return lambda entry: entry.update({name: entry[name].view(dtype)})
+
+
+@pytest.mark.parametrize("target", ["fp32", "8bit"])
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda entry: entry["exp_avg_sq_scales"][0].fill_(torch.inf), "holds inf"),
+        (lambda entry: entry["exp_avg_scales"][0].fill_(1e37), "has a scale that"),
+        (lambda entry: entry["exp_avg_scales"][0].fill_(-1), "has a scale that"),
+        (lambda entry: entry["exp_avg_scales"][0].view(torch.int32).fill_(-(2**30) + 250), "scale"),
+        (cast("exp_avg_sq_codes", torch.int8), "needs torch.uint8"),
+        (cast("exp_avg_codes", torch.uint8), "needs torch.int8"),
+        (cast("exp_avg_scales", torch.int32), "needs float32"),
+        (lambda entry: entry.update(exp_avg=entry.pop("exp_avg_codes")), "has no scales"),
+    ],
+)
+def test_damaged_state_is_refused_before_anything_changes(damage, message, target):
+    saved, (first, second) = through_a_file(start("8bit")[1].state_dict()), map(start, [target] * 2)
+    damage(saved["state"][0])
+    with pytest.raises(ValueError, match=message):
+        second[1].load_state_dict(saved)
+    assert_same_run(first, second)
+
+
+@pytest.mark.parametrize(
+    ("version", "case"),
+    [
+        *((1, case) for case in ("16bit bfloat16", "8bit bfloat16", "8bit float16")),
+        (2, "8bit bfloat16"),
+    ],
+)
+def test_each_version_still_means_the_same_values(version, case):
     """Beside each state dict, the file has the fp32 values that it decoded to when it was made."""
-    saved = torch.load(FIXTURE, weights_only=True)[case]
+    saved = torch.load(ROOT / f"tests/fixtures/narrow_state_v{version}.pt", weights_only=True)[case]
     storage, dtype = case.split()
     model = weights(getattr(torch, dtype), [x.shape for x in saved["model"].values()])
+    for param, value in zip(model, saved["model"].values()):
+        param.data = torch.empty_like(value)  # in its memory format
     optimizer = FusedAdamW(model.parameters(), storage=storage)
     model.load_state_dict(saved["model"])
     optimizer.load_state_dict(saved["optimizer"])

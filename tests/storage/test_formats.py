@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from apex_adapt.dispatch import formats, noise
-from apex_adapt.dispatch.formats import FORMATS, NEAREST, Place
+from apex_adapt.dispatch.formats import NEAREST, Place
 from tests.storage.narrow import HALVES
 
 EVERY_DRAW = torch.arange(1 << 16, dtype=torch.int32)
@@ -64,7 +64,7 @@ def test_a_moment_is_rounded_without_bias(dtype):
     line = torch.tensor([3.0, 1.2345, 0.0371, 2.3e-4, 1.1e-6, 0.0])
     line[2] *= 1 if dtype is torch.uint8 else -1
     values, random = line.repeat(len(EVERY_DRAW)), EVERY_DRAW.repeat_interleave(len(line))
-    format = FORMATS[dtype]
+    format = formats.of_codes(dtype)
     decoded = format.decode(*format.encode(values, len(line), random), len(line))
     means = decoded.view(-1, len(line)).double().mean(0)
     torch.testing.assert_close(means, line.double(), rtol=1e-5, atol=1e-10)
@@ -72,15 +72,66 @@ def test_a_moment_is_rounded_without_bias(dtype):
 
 @pytest.mark.parametrize("dtype", NARROW)
 def test_a_stored_moment_stays_as_it_is_under_any_draw(dtype):
-    format, values = FORMATS[dtype], of_all_sizes(-30, 0, 256 * 64).abs()
+    format, values = formats.of_codes(dtype), of_all_sizes(-30, 0, 256 * 64).abs()
     codes, scales = format.encode(values, 256, NEAREST)
     for random in (0, 0xFFFF):
-        assert torch.equal(format.encode(format.decode(codes, scales, 256), 256, random)[0], codes)
+        again, new_scales = format.encode(format.decode(codes, scales, 256), 256, random)
+        same = (again == codes).view(-1, 256).all(1)
+        if scales is not None:  # A lower scale follows values that the first rounding has moved.
+            same = same[(scales > 0) & (new_scales > 0)]
+        assert len(same) > 32
+        assert same.all()
+
+
+def as_the_manual_has_it(codes, scales):
+    """Decodes groups of 256 in float64."""
+    code, stored = codes.view(-1, 256).long(), scales[:, None]
+    lower = torch.where(stored < 0, 2.0 ** ((stored.view(torch.int32) & 255) - 127.0), stored)
+    if codes.dtype is torch.uint8:
+        value = (1 + (code + 1) % 8 / 8) * 2.0 ** ((code + 1) // 8 - 32.0) * (code > 0)
+        is_lower = code < 128
+    else:
+        size = code % 128
+        value = ((1 + size % 8 / 8) * 2.0 ** (size // 8) - 1) * torch.where(code < 0, -1, 1)
+        is_lower = size < 64
+    return (value.double() * torch.where(is_lower, lower, stored.abs())).flatten()
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8])
+def test_spikes_of_any_size_leave_their_neighbours_three_bits_of_mantissa(dtype):
+    values = (torch.rand(120, 256) * 15 + 1) * 1e-12
+    values[:, :3] *= 2.0 ** torch.arange(120)[:, None]
+    if dtype is torch.int8:
+        values *= torch.randn(120, 256).sign()
+    format, values = formats.of_codes(dtype), values.flatten()
+    codes, scales = format.encode(values, 256, NEAREST)
+    decoded = format.decode(codes, scales, 256)
+    assert (scales < 0).sum() > 90
+    assert format.could_write(scales)
+    defined = as_the_manual_has_it(codes, scales)
+    torch.testing.assert_close(decoded.double(), defined, rtol=1e-7, atol=0)
+    torch.testing.assert_close(decoded, values, rtol=0.08, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8])
+def test_beside_a_spike_rounding_has_no_bias_and_the_scales_do_not_creep(dtype):
+    line, format = torch.tensor([1.234e9, 7.7e7, 2.3e-4, 1.1e-5, 0.0]), formats.of_codes(dtype)
+    values, random = line.repeat(len(EVERY_DRAW)), EVERY_DRAW.repeat_interleave(len(line))
+    decoded = format.decode(*format.encode(values, len(line), random), len(line))
+    torch.testing.assert_close(
+        decoded.view(-1, 5).double().mean(0), line.double(), rtol=1e-5, atol=0
+    )
+    for _ in range(300):
+        line = format.decode(*format.encode(line, 5, NEAREST), 5)
+    assert line[0].item() == pytest.approx(1.234e9, rel=1e-4)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.uint8])
 def test_a_square_above_zero_stays_above_zero(dtype):
-    format, values = FORMATS[dtype], torch.tensor([1e30, 1e-30, 1e-44, 0, 1e-44, 1e-44, 0, 0])
+    format, values = (
+        formats.of_codes(dtype),
+        torch.tensor([1e30, 1e-30, 1e-44, 0, 1e-44, 1e-44, 0, 0]),
+    )
     assert torch.equal(format.decode(*format.encode(values, 4, 0), 4) > 0, values > 0)
 
 
@@ -93,6 +144,25 @@ def test_spans_cover_each_element_and_each_group_once(length, width):
         own = range(length)[span.elements]
         assert len(own) <= 1024
         assert starts[span.groups] == [i for i in own if (i - own[0]) % span.width % 256 == 0]
+
+
+def test_an_elements_random_bits_are_a_hash_of_its_place_alone():
+    def mix(x, rounds=(0x21F0AAAD, 0x735A2D97)):
+        for shift, factor in zip((16, 15), rounds):
+            x = (x % 2**32 ^ x % 2**32 >> shift) * factor % 2**32
+        return x ^ x >> 15
+
+    parts = [(Place(256, 7, 2**32 - 9), 4, 300), (Place(256, 8, 0), 0, 256), (Place(1, 9, 5), 0, 3)]
+    expected = [
+        mix(mix(place.stream + mix(12)) + (place.first + start + at) * 0x9E3779B9, [0x21F0AAAD])
+        for place, start, length in parts
+        for at in range(length)
+    ]
+    drawn = noise.draw(parts, 12, "cpu")
+    assert (drawn.long() % 2**32).tolist() == expected
+    assert torch.equal(noise.draw(parts[:1], 12, "cpu"), drawn[:300])
+    for slot, start in enumerate((8, 16, 4)):
+        assert noise.for_slot(drawn, slot).tolist() == [x >> start & 0xFFFF for x in expected]
 
 
 def test_the_random_bits_are_uniform_and_independent():

@@ -1,6 +1,7 @@
 """Steps on narrow state: every rule and mix, the bytes held, and what is refused."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 
 import apex_adapt
 from apex_adapt import optimizers
+from apex_adapt.dispatch import formats
 from apex_adapt.dispatch._registry import load_backend
 from apex_adapt.optimizers import FusedAdam, FusedAdamW, FusedOptimizer, FusedSGD, Rule, Storage
 from tests.storage import narrow
@@ -49,6 +51,39 @@ def test_threads_and_instruction_sets_give_the_same_bits(storage, dtype, monkeyp
             narrow.assert_same_run(run(), expected)
     finally:
         torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("storage", ["16bit", "8bit", Storage(16, 8)], ids=name_of)
+def test_the_kernels_and_the_torch_forms_store_the_same_bits(storage, dtype):
+    ours = narrow.exact_run_with_spikes(storage, dtype)
+    apex_adapt.use_profile("reference")
+    for runs in zip(narrow.exact_run_with_spikes(storage, dtype), ours):
+        narrow.assert_same_run(*runs)
+
+
+def test_a_new_format_is_one_class(monkeypatch):
+    class Linear12(formats.StateFormat):
+        name, bits, dtype, has_scales = "linear12", 12, torch.int16, True
+
+        def decode(self, codes, scales, width):
+            return (codes.view(-1, width) * scales[:, None]).flatten()
+
+        def encode(self, values, width, random):
+            lines = values.view(-1, width)
+            scales = lines.abs().amax(1, keepdim=True).clamp(min=1e-30) / 2047
+            return (lines / scales).round().short().flatten(), scales.flatten()
+
+    monkeypatch.setitem(formats.REGISTERED, "linear12", Linear12())
+    with pytest.raises(ValueError, match="another name and dtype"):
+        formats.register(Linear12())
+    run = partial(trained, "FusedSGD", dtype=torch.float32, shapes=[(16, 512)])
+    (model, optimizer), (_, exact) = run(Storage(moment_bits=12)), run("fp32")
+    assert optimizer.state[model[0]]["momentum_buffer_codes"].dtype is torch.int16
+    assert "no kernel for torch.int16" in apex_adapt.explain()
+    optimizer.load_state_dict(narrow.through_a_file(optimizer.state_dict()))
+    states = [x.fp32_state_dict()["state"] for x in (optimizer, exact)]
+    torch.testing.assert_close(*states, rtol=0, atol=2e-3)
 
 
 def test_the_seed_alone_decides_the_rounding():
@@ -176,6 +211,15 @@ def test_a_backend_without_kernels_for_it_falls_back_visibly(monkeypatch, profil
 def test_what_cannot_be_served_is_refused_by_name(build, message):
     with pytest.raises(ValueError, match=message):
         build([nn.Parameter(torch.ones(4))])
+
+
+def test_a_torch_form_is_refused_in_a_captured_graph(monkeypatch):
+    model, optimizer = trained("FusedMuon", "8bit", torch.bfloat16, shapes=[(64, 64)])
+    before = masters(model, optimizer)
+    monkeypatch.setattr(torch.cpu, "is_current_stream_capturing", lambda: True, raising=False)
+    with pytest.raises(RuntimeError, match="cannot capture 'muon'"):
+        optimizer.step()
+    assert torch.equal(masters(model, optimizer), before)
 
 
 def test_scales_of_the_wrong_size_never_reach_a_kernel():

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from apex_adapt.optimizers import FusedAdamW, FusedSGD, Storage
+from apex_adapt.optimizers import FusedAdamW, FusedLion, FusedSGD, Storage
 from tests.storage.narrow import HALVES, name_of
 
 NAMED = ["16bit", "8bit"]
@@ -43,17 +43,41 @@ def test_the_second_moment_follows_a_drop_at_beta2_of_0_999(storage, spread):
     assert 1 - spread < low < 1 < high < 1 + spread
 
 
+@pytest.mark.parametrize("kind", [FusedAdamW, FusedLion])
+@pytest.mark.parametrize("is_lasting", [False, True])
+def test_a_spike_does_not_slow_its_neighbours(kind, is_lasting):
+    """Each four rows have spikes of one size, from 1e5 to 1e15 times the other gradients."""
+    spikes = 10.0 ** torch.tensor([1, 3, 7, 11]).repeat_interleave(4)[:, None]
+    param, exact = (
+        nn.Parameter(torch.zeros(16, 256, dtype=x)) for x in (torch.float32, torch.float64)
+    )
+    ours, oracle = kind([param], storage="8bit"), kind([exact])
+    for index in range(300):
+        grad = (torch.randn(16, 256) + 0.3) * 1e-4
+        if is_lasting or index == 10:
+            grad[:, :2] = spikes * torch.tensor([1, 0.1])
+        step(ours, param, grad)
+        step(oracle, exact, grad)
+    moved, expected = (x.detach()[:, 2:].reshape(4, -1).double().mean(1) for x in (param, exact))
+    torch.testing.assert_close(moved, expected, rtol=0.05, atol=0)
+
+
 def test_a_rare_row_keeps_its_moments_while_it_idles():
+    """With one scale its codes stay as they are. Row 8 has two, so it is rounded now and then."""
     param, optimizer = adamw(torch.zeros(64, 100, dtype=torch.bfloat16), "8bit")
     grad = torch.randn(64, 100)
-    grad[7] *= 1e-7
+    grad[7:9] = (torch.rand(2, 100) + 0.02) * 1e-7
+    grad[8, 0] = 1e-12
     step(optimizer, param, grad)
-    first = second_moment(optimizer)[7]
-    torch.testing.assert_close(first, param.grad[7].float() ** 2 / 1000, rtol=0.13, atol=0)
-    grad[7] = 0
+    first = second_moment(optimizer)[7:9]
+    torch.testing.assert_close(first, param.grad[7:9].float() ** 2 / 1000, rtol=0.13, atol=0)
+    grad[7:9] = 0
     for _ in range(2000):
         step(optimizer, param, grad)
-    torch.testing.assert_close(second_moment(optimizer)[7], first * 0.999**2000, rtol=1e-3, atol=0)
+    errors = second_moment(optimizer)[7:9] / (first * 0.999**2000) - 1
+    assert errors[0].abs().max() < 1e-3
+    assert errors[1].mean().abs() < 0.02
+    assert errors[1].std() < 0.1
 
 
 @each_backend

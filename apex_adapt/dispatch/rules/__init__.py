@@ -9,6 +9,7 @@ from ._options import (
     AdagradOptions,
     AdamOptions,
     AdamPOptions,
+    AverageOptions,
     BertAdamOptions,
     LambOptions,
     NovoGradOptions,
@@ -25,6 +26,7 @@ __all__ = [
     "AdagradOptions",
     "AdamOptions",
     "AdamPOptions",
+    "AverageOptions",
     "BertAdamOptions",
     "LambOptions",
     "NovoGradOptions",
@@ -79,5 +81,6 @@ for _each in (
         scalar="grad_norm",
     ),
     Rule("adamp", _MOMENTS, update=_maths.adamp, by_channel=True, squares=_SQUARES),
+    Rule("average", ("average",), update=_maths.average, wide=("average",), writes_params=False),
 ):
     with_kernels(_each)

@@ -13,6 +13,7 @@ from ._options import (
     AdagradOptions,
     AdamOptions,
     AdamPOptions,
+    AverageOptions,
     BertAdamOptions,
     LambOptions,
     NovoGradOptions,
@@ -206,6 +207,10 @@ def _project(p: Tensor, g: Tensor, update: Tensor, o: AdamPOptions) -> None:
         limit = o.delta / math.sqrt(p.numel() // sums.shape[1])
         multiple = torch.where(cosine < limit, radial, multiple)
     update.addcmul_(p, multiple, value=-1)
+
+
+def average(p: Tensors, g: Tensors, state: State, step: int, o: AverageOptions) -> None:
+    torch._foreach_lerp_(state["average"], p, float(o.lr))
 
 
 def _biases(o: Any, step: int) -> tuple[float, float]:

@@ -111,3 +111,7 @@ class AdamPOptions(NamedTuple):
     delta: float
     wd_ratio: float
     nesterov: bool
+
+
+class AverageOptions(NamedTuple):
+    lr: float | Tensor  # the share of the weight that this update takes in

@@ -57,6 +57,7 @@ class Rule:
         wide: the slots that stay in fp32 under any storage, as a second copy of the weights must.
         floor: `floor(options)` is the least that the second slot can be where the first is 1, as
             a multiple of the first's square. Narrow state is held to it, which bounds each step.
+        writes_params: false if `update` changes only the state, as an average of the weights does.
         examples: options on which the conformance suite compares kernels with `update`.
     """
 
@@ -74,6 +75,7 @@ class Rule:
     squares: tuple[str, ...] | None = None
     wide: tuple[str, ...] = ()
     floor: Callable[[Any], float] = _no_floor
+    writes_params: bool = True
 
     def __post_init__(self) -> None:
         problem = self._problem()

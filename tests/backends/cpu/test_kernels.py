@@ -51,7 +51,7 @@ each_family = pytest.mark.parametrize("family", ["updates", "layers"])
 def compare_with_scalar(family, folder, cxx, isa, flags, link_flags=(), launcher=()):
     candidate = [*cxx, *flags]
     if family == "updates":
-        driver, cases, calls = "compare_with_scalar", 840, []
+        driver, cases, calls = "compare_with_scalar", 888, []
         units = [cpu.kernel_unit(cxx, "scalar"), cpu.kernel_unit(candidate, isa)]
     else:
         driver, calls = "compare_layers", recorded_layer_calls()

@@ -1,11 +1,14 @@
 """Narrow state on the CUDA kernels."""
 
+import math
+
 import pytest
 import torch
 
 import apex_adapt
 from apex_adapt._bench.update import gpt2_shapes, parameters
-from apex_adapt.optimizers import FusedAdam, Storage
+from apex_adapt.optimizers import FusedAdam, Storage, WeightEMA
+from tests.backends.cuda.emulator.torch_ops import Costs
 from tests.backends.cuda.test_costs import costs_of_an_update
 from tests.backends.cuda.training_run import iterate, regression
 from tests.storage import narrow
@@ -57,3 +60,37 @@ def test_gpt2_takes_no_more_launches_than_with_fp32_state(emulated_gpu, storage)
     costs = costs_of_an_update(emulated_gpu.emulation, model, optimizer)
     assert costs.launches <= 6, costs.torch_launches
     assert costs.host_syncs == 0, costs.syncs
+
+
+@pytest.mark.parametrize("dtype", narrow.HALVES, ids=str)
+def test_it_stores_the_cpus_bits_beside_spikes(gpu, dtype):
+    ours = narrow.exact_run_with_spikes("8bit", dtype, gpu.device)
+    for runs in zip(ours, narrow.exact_run_with_spikes("8bit", dtype)):
+        narrow.assert_same_run(*runs)
+
+
+@pytest.mark.parametrize("dtype", narrow.HALVES, ids=str)
+def test_the_average_of_split_weights_takes_two_launches(emulated_gpu, dtype):
+    run = narrow.trained("FusedAdam", "8bit", dtype, 1, device=emulated_gpu.device)
+    ema, start = WeightEMA(run[0], 0.5), narrow.masters(*run)
+    ema.update()
+    narrow.take_steps(run[1], 1, start=1)
+    costs = Costs(emulated_gpu.emulation)
+    with costs.counted():
+        ema.update()
+    assert (costs.launches, costs.host_syncs) == (2, 0), costs.torch_launches
+    found = torch.cat([x.flatten() for x in ema.state_dict()["averages"].values()])
+    torch.testing.assert_close(found, (start + narrow.masters(*run)) / 2)
+
+
+def test_each_replay_of_a_captured_average_counts(gpu):
+    model = narrow.weights(torch.bfloat16, [(300,)], gpu.device)
+    ema, start = WeightEMA(model, 0.99, warmup=True), model[0].detach().float()
+    ema.update()
+    model[0].data.zero_()
+    graph = gpu.capture(ema.update)
+    for _ in range(3):
+        graph.replay()
+    saved, kept = ema.state_dict(), math.prod(1 - (1 + t) ** (-2 / 3) for t in (2, 3, 4))
+    assert saved["updates"] == 4
+    torch.testing.assert_close(saved["averages"]["0"], start * kept)
