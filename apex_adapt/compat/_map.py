@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from . import _transformer_map
+
 VERSION = "0.1+adapt"
 """That of the `apex` distribution."""
 
@@ -11,10 +13,6 @@ _CASTS = """
 """
 _LIST_NAMES = "MODULE FP16_FUNCS FP32_FUNCS CASTS SEQUENCE_CASTS BANNED_FUNCS"
 _NORMS = "FusedLayerNorm FusedRMSNorm MixedFusedLayerNorm MixedFusedRMSNorm"
-_ROTARY = """
-    fused_apply_rotary_pos_emb fused_apply_rotary_pos_emb_cached fused_apply_rotary_pos_emb_thd
-    fused_apply_rotary_pos_emb_2d
-"""
 _OPTIMIZERS = {
     "fused_adagrad": "FusedAdagrad",
     "fused_adam": "FusedAdam",
@@ -48,7 +46,6 @@ _DENSE = {
     """,
 }
 _MLP = {"layers": "MLP", "compat._autograd": "MlpFunction mlp_function"}
-_ENUMS = {"layers": "AttnMaskType", "compat._autograd": "AttnType LayerType ModelType"}
 _RNN = {"compat._rnn": "*"}
 _CONV = {"compat._contrib.conv_bias_relu": "*"}
 _BOTTLENECKS = "Bottleneck SpatialBottleneck"
@@ -56,6 +53,7 @@ _EXCHANGERS = {
     "parallel": "HaloExchangerAllGather HaloExchangerSendRecv",
     "compat._contrib.halos": "HaloExchangerNoComm HaloExchangerPeer",
 }
+_PEER_POOL = {"compat._contrib.peer_memory": "PeerMemoryPool"}
 _TRANSDUCER = {"layers": "TransducerJoint TransducerLoss"}
 _OPENFOLD = "compat._contrib.openfold"
 _OPENFOLD_ATTENTION = "AttnBiasJIT AttnNoBiasJIT AttnTri CanSchTriMHA"
@@ -107,6 +105,7 @@ MODULES: dict[str, dict[str, str]] = {
     "apex.contrib.fmha.fmha": {"compat._contrib.fmha": "FMHA FMHAFun"},
     "apex.contrib.focal_loss": {},
     "apex.contrib.focal_loss.focal_loss": {"layers": "focal_loss", "compat._autograd": "FocalLoss"},
+    "apex.contrib.gpu_direct_storage": {"compat._contrib.direct_storage": "GDSFile"},
     "apex.contrib.group_norm": {"layers": "GroupNorm"},
     "apex.contrib.group_norm.group_norm": {
         "layers": """
@@ -133,6 +132,8 @@ MODULES: dict[str, dict[str, str]] = {
         "layers": "fast_mask_softmax_dropout_func"
     },
     "apex.contrib.multihead_attn.self_multihead_attn": {"layers": "SelfMultiheadAttn"},
+    "apex.contrib.nccl_allocator": {"compat._contrib.nccl_allocator": "*"},
+    "apex.contrib.nccl_allocator.nccl_allocator": {"compat._contrib.nccl_allocator": "*"},
     "apex.contrib.openfold_triton": {
         _OPENFOLD: f"""
             {_OPENFOLD_ATTENTION} LayerNormSmallShapeOptImpl
@@ -162,15 +163,18 @@ MODULES: dict[str, dict[str, str]] = {
     "apex.contrib.optimizers.fused_adam": {"compat._deprecated": "FusedAdam"},
     "apex.contrib.optimizers.fused_lamb": {"optimizers": "FusedLAMB"},
     "apex.contrib.optimizers.fused_sgd": {"compat._deprecated": "FusedSGD"},
-    "apex.contrib.peer_memory": {"compat._contrib.halos": "PeerHaloExchanger1d PeerMemoryPool"},
+    "apex.contrib.peer_memory": {"compat._contrib.halos": "PeerHaloExchanger1d", **_PEER_POOL},
     "apex.contrib.peer_memory.peer_halo_exchanger_1d": {
         "compat._contrib.halos": "PeerHaloExchanger1d"
     },
-    "apex.contrib.peer_memory.peer_memory": {"compat._contrib.halos": "PeerMemoryPool"},
+    "apex.contrib.peer_memory.peer_memory": _PEER_POOL,
     "apex.contrib.sparsity": {"sparsity": "ASP create_mask"},
     "apex.contrib.sparsity.asp": {"sparsity": "ASP"},
     "apex.contrib.sparsity.permutation_lib": {"compat._contrib.permutation": "Permutation"},
     "apex.contrib.sparsity.sparse_masklib": {"sparsity": "create_mask"},
+    "apex.contrib.torchsched": {"compat._contrib.torchsched": "get_backend set_default_backend"},
+    "apex.contrib.torchsched.backend": {"compat._contrib.torchsched": "get_backend"},
+    "apex.contrib.torchsched.config": {"compat._contrib.torchsched:config": "*"},
     "apex.contrib.transducer": _TRANSDUCER,
     "apex.contrib.transducer.transducer": _TRANSDUCER,
     "apex.contrib.xentropy": {"layers": "SoftmaxCrossEntropyLoss"},
@@ -231,23 +235,7 @@ MODULES: dict[str, dict[str, str]] = {
         "compat._reparameterization": "Reparameterization"
     },
     "apex.reparameterization.weight_norm": {"compat._reparameterization": "WeightNorm"},
-    "apex.transformer": _ENUMS,
-    "apex.transformer.enums": _ENUMS,
-    "apex.transformer.functional": {"layers": f"FusedScaleMaskSoftmax {_ROTARY}"},
-    "apex.transformer.functional.fused_rope": {
-        "layers": _ROTARY,
-        "compat._autograd": "FusedRoPEFunc FusedRoPECachedFunc FusedRoPETHDFunc FusedRoPE2DFunc",
-    },
-    "apex.transformer.functional.fused_softmax": {
-        "layers": """
-            FusedScaleMaskSoftmax GenericFusedScaleMaskSoftmax scaled_masked_softmax
-            generic_scaled_masked_softmax scaled_upper_triang_masked_softmax
-        """,
-        "compat._autograd": """
-            ScaledSoftmax ScaledMaskedSoftmax GenericScaledMaskedSoftmax
-            ScaledUpperTriangMaskedSoftmax
-        """,
-    },
+    **_transformer_map.MODULES,
     "apex_C": {"compat._torch_names": "flatten unflatten"},
     "fast_layer_norm": {"compat._contrib.extensions": "ln_fwd ln_bwd"},
     "fused_layer_norm_cuda": {"compat._norm_extension": "*"},
@@ -255,6 +243,7 @@ MODULES: dict[str, dict[str, str]] = {
     "generic_scaled_masked_softmax_cuda": {
         "compat._softmax_extensions": "forward=masked_forward backward"
     },
+    "nccl_p2p_cuda": {"compat._contrib.nccl_p2p": "*"},
     "scaled_masked_softmax_cuda": {
         "compat._softmax_extensions": "forward=masked_forward backward get_batch_per_block"
     },
@@ -277,24 +266,12 @@ the names is a variable of the module, which callers may assign.
 STARRED = ("amp", "fp16_utils", "normalization", "optimizers", "parallel", "pyprof", "transformer")
 """The packages that `from apex import *` gives."""
 
-_MEGATRON = "use Megatron Core"
-
 LACKING = {
     **dict.fromkeys(
         (f"apex.amp.{name}" for name in ("compat", "rnn_compat", "utils", "wrap")),
         "use amp.register_half_function and its siblings",
     ),
     **dict.fromkeys(("apex.amp._initialize", "apex.amp._process_optimizer"), "use amp.initialize"),
-    "apex.contrib.gpu_direct_storage": "use torch.cuda.gds",
-    "apex.contrib.nccl_allocator": "use torch.cuda.MemPool",
-    "apex.contrib.nccl_p2p": "use torch.distributed.batch_isend_irecv",
-    "apex.contrib.torchsched": "use torch.compile",
-    "apex.transformer.amp": "use torch.amp.GradScaler, and all-reduce its overflow flag",
-    "apex.transformer.layers": "use apex.normalization",
-    "apex.transformer.microbatches": _MEGATRON,
-    "apex.transformer.parallel_state": _MEGATRON,
-    "apex.transformer.pipeline_parallel": _MEGATRON,
-    "apex.transformer.tensor_parallel": _MEGATRON,
 }
 """Parts of apex that we do not have, with what to use instead."""
 

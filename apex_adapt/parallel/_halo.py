@@ -65,19 +65,29 @@ class HaloExchangerSendRecv(HaloExchanger):
             self._require_own_rank()
 
     def _exchange(self, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-        from_left, from_right = left.new_zeros((2, *left.shape))
-        sides = (self.left_rank, left, from_left), (self.right_rank, right, from_right)
-        transfers = []
-        for peer, sent, received in sides:
-            if peer >= 0:
-                transfers.append(dist.P2POp(dist.isend, sent.contiguous(), peer))
-                transfers.append(dist.P2POp(dist.irecv, received, peer))
-        if transfers:
-            stop_overlapping()
-            with talking("halos"):
-                for transfer in dist.batch_isend_irecv(transfers):
-                    transfer.wait()
-        return from_left, from_right
+        return swap_with_neighbours(self.left_rank, self.right_rank, left, right)
+
+
+def swap_with_neighbours(
+    left_rank: int, right_rank: int, left: Tensor, right: Tensor
+) -> tuple[Tensor, Tensor]:
+    """What those global ranks send back. A negative rank is no neighbour, and gives zeros."""
+    from_left, from_right = left.new_zeros((2, *left.shape))
+    if 0 <= left_rank == right_rank == dist.get_rank():  # a ring of one
+        return from_left.copy_(right), from_right.copy_(left)
+    # In a ring of two, both halos come from one rank, and pair up in this order.
+    moves = [
+        (dist.isend, left.contiguous(), left_rank),
+        (dist.irecv, from_right, right_rank),
+        (dist.isend, right.contiguous(), right_rank),
+        (dist.irecv, from_left, left_rank),
+    ]
+    if transfers := [dist.P2POp(op, halo, peer) for op, halo, peer in moves if peer >= 0]:
+        stop_overlapping()
+        with talking("halos"):
+            for transfer in dist.batch_isend_irecv(transfers):
+                transfer.wait()
+    return from_left, from_right
 
 
 class HaloExchangerAllGather(HaloExchanger):

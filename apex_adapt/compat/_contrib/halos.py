@@ -1,13 +1,14 @@
-"""`peer_memory`, and the exchangers of `bottleneck` that new code has no use for."""
+"""The halo exchangers of `peer_memory` and `bottleneck` that new code has no use for."""
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Sequence
 
 import torch
 from torch import Tensor
 
 from ...parallel._halo import HaloExchanger, HaloExchangerSendRecv
+from .peer_memory import PeerMemoryPool
 
 
 class HaloExchangerNoComm(HaloExchanger):
@@ -36,24 +37,6 @@ class HaloPadder:
 
 def _split_dim(along_height: bool, explicit_nhwc: bool) -> int:
     return (2 if along_height else 3) - bool(explicit_nhwc)
-
-
-class PeerMemoryPool:
-    """Only what the exchangers are given. They send point to point, so it holds no memory."""
-
-    def __init__(
-        self, static_size: int, dynamic_size: int, peer_ranks: Sequence[int] | None = None
-    ) -> None:
-        self.static_size, self.dynamic_size, self.peer_ranks = static_size, dynamic_size, peer_ranks
-
-    def reset(self) -> None:
-        """No exchange uses the pool up, so there is nothing to rewind."""
-
-    def allocate_peer_tensors(self, *args: Any, **kwargs: Any) -> list[Tensor]:
-        raise NotImplementedError(
-            "torch.distributed has no portable view of another rank's memory. Use a halo "
-            "exchanger, or torch.distributed.batch_isend_irecv."
-        )
 
 
 class HaloExchangerPeer(HaloExchangerSendRecv):
