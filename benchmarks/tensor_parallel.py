@@ -65,12 +65,13 @@ def on_apex(width: int) -> nn.Sequential:
 
 def on_torch(width: int) -> nn.Sequential:
     model = gpt(width, nn.Embedding, nn.Linear, nn.Linear)
-    plan = {
+    plan: dict[str, theirs.ParallelStyle] = {
         "0": theirs.RowwiseParallel(input_layouts=Replicate()),
-        **{f"*.{name}": theirs.ColwiseParallel() for name in ("qkv", "up")},
-        **{f"*.{name}": theirs.RowwiseParallel() for name in ("out", "down")},
         str(DEPTH + 1): theirs.ColwiseParallel(use_local_output=False),
     }
+    for block in range(1, DEPTH + 1):
+        plan.update({f"{block}.{name}": theirs.ColwiseParallel() for name in ("qkv", "up")})
+        plan.update({f"{block}.{name}": theirs.RowwiseParallel() for name in ("out", "down")})
     mesh = init_device_mesh(apex_adapt.device().type, (dist.get_world_size(),))
     theirs.parallelize_module(model, mesh, plan)
     return model

@@ -16,7 +16,7 @@ def apex_amp(apex):
 
 
 def matmul_dtype():
-    return (torch.ones(2, 2) @ torch.ones(2, 2)).dtype
+    return (torch.ones(2, 2, requires_grad=True) @ torch.ones(2, 2)).dtype
 
 
 def test_a_handle_casts_until_it_is_deactivated(apex_amp):
