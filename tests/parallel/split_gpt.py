@@ -10,6 +10,7 @@ from torch.nn import functional as F
 import apex_adapt
 from apex_adapt.compat._transformer import linear, mappings, microbatches, norms, vocabulary
 from apex_adapt.compat._transformer import parallel_state as state
+from tests.parallel.training import everyones
 
 WORDS, WIDTH, HEAD, LENGTH = 12, 8, 4, 4
 
@@ -24,7 +25,7 @@ def grid(*sizes, micro_batch=1, global_batch=None, **options):
         )
     groups = [axis.group() for axis in state._AXES if axis.has_this_rank()]
     yield
-    dist.barrier()
+    everyones(None)
     state.destroy_model_parallel()
     for group in groups:
         dist.destroy_process_group(group)

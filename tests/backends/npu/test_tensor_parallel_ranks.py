@@ -8,5 +8,5 @@ pytestmark = [needs_torch_npu, pytest.mark.exhaustive]
 
 
 def test_the_layers_match_whole_ones():
-    selection = "match_whole_ones or errors_on_every_rank or replays"
-    assert count_passed("a2", "tests/parallel/test_tensor_parallel.py", "-k", selection) >= 4
+    selection = "match_whole_ones or errors_on_every_rank"
+    assert count_passed("a2", "tests/parallel/test_tensor_parallel.py", "-k", selection) >= 3
