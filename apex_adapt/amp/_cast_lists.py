@@ -46,8 +46,10 @@ _PROMOTE = """
     addcdiv addcmul atan2 bilinear cross dot index_copy index_put scatter_add tensordot vdot
 """
 
+HALF = _HALF.split()
+
 RULES = {
-    **dict.fromkeys(_HALF.split(), "half"),
+    **dict.fromkeys(HALF, "half"),
     **dict.fromkeys(_FLOAT.split(), "float"),
     **dict.fromkeys(_PROMOTE.split(), "promote"),
 }

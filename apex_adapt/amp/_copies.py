@@ -1,84 +1,176 @@
-"""Warns when a deep copy of a 16-bit model is used as a running average, such as an EMA.
+"""A copy of a 16-bit model holds fp32 weights, and rounds them for each call.
 
-The copy's parameters have no masters, so most of an average's small updates round away. Copies
-have other uses, so the warning waits for the sign of this one: writes to the copy between steps,
-again and again, that leave it different from the model.
+So it computes what the model does, and yet can keep an average, whose small updates 16-bit weights
+would round away. A copy that is made together with its optimizer is 16-bit, with masters.
 """
 
 from __future__ import annotations
 
-import warnings
-import weakref
+import copy
+from typing import Any, Callable, Iterable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
-from ..gradients._masters import Counts, checksum, link_of
-from ._temporary import temporaries
+from .. import _torch
+from ..dispatch._walk import has_plain_storage
+from ._mixed import call_mixed
 
-_WRITES_BEFORE_WARNING = 2
-
-
-class Copy:
-    """Samples one deep copy, by the first and the last of its 16-bit weights."""
-
-    def __init__(self, original: Tensor, copied: Tensor) -> None:
-        self._original = weakref.ref(original)
-        self._first = self._last = weakref.ref(copied)
-        self._version = copied._version
-        self._checksums: tuple[int, int] | None = None
-        self._made_at = self._checked_at = Counts.steps
-        self._next_checksum = 0  # in steps since the copy was made
-        self._writes = 0
-        copies.append(self)
-
-    def add(self, copied: Tensor) -> None:
-        self._last = weakref.ref(copied)
-
-    def check(self) -> bool:
-        """Returns whether the copy needs further checks."""
-        if self._checked_at == Counts.steps:
-            return True
-        self._checked_at = Counts.steps
-        original, first, last = self._original(), self._first(), self._last()
-        if original is None or first is None or last is None:
-            return False
-        if first.element_size() > 2 or first.grad is not None or link_of(first):
-            return False  # it was converted to fp32, or is being trained
-        if first in temporaries and temporaries[first].master._version:
-            return False  # it is updated through its state dict, which is fp32
-        if self._was_written(first, last) and not torch.equal(first, original.to(first)):
-            self._writes += 1
-        if self._writes < _WRITES_BEFORE_WARNING:
-            return True
-        warnings.warn(
-            f"a deep copy of a model that amp cast to {first.dtype} is being updated in place. It "
-            "has no master weights, so if it is an EMA or SWA, most of its updates round away. "
-            "Update the entries of copy.state_dict() from those of model.state_dict(), which are "
-            "fp32, as timm's ModelEmaV3 does. docs/amp.md has an example.",
-            stacklevel=2,
-        )
-        return False
-
-    def _was_written(self, first: Tensor, last: Tensor) -> bool:
-        version, self._version = self._version, first._version
-        if version != first._version:
-            self._checksums = None
-            return True
-        # A write through `.data` shows only in the values. Reading those costs a sync, so the
-        # interval between two readings doubles.
-        age = Counts.steps - self._made_at
-        if age < self._next_checksum:
-            return False
-        self._next_checksum = 2 * age
-        before, self._checksums = self._checksums, (int(checksum(first)), int(checksum(last)))
-        return before is not None and before != self._checksums
+_trained = WeakIdKeyDictionary()  # the weights that a copied optimizer has
 
 
-copies: list[Copy] = []
+class _TakesHalves(Tensor):
+    """An fp32 tensor that takes 16-bit operands even in `lerp_`. Only its aliases are like it."""
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with _torch.DisableTorchFunctionSubclass():
+            result = call_mixed(func, args, kwargs or {})
+            if func in _ALIASES and isinstance(result, Tensor):
+                return result.as_subclass(_Alias)
+            return result
 
 
-def check_copies() -> None:
-    for sample in list(copies):
-        if not sample.check():
-            copies.remove(sample)
+_ALIASES = (Tensor.detach, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
+
+
+class _Alias(_TakesHalves):
+    """The `.data` of a copy's weight. It is saved and copied as a plain tensor."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.as_subclass(Tensor).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return copy.deepcopy(self.as_subclass(Tensor), memo)
+
+
+class CopiedWeight(_TakesHalves, nn.Parameter):
+    """A weight of a copy.
+
+    Attributes:
+        computes_in: the dtype that it is rounded to for a call.
+    """
+
+    computes_in: torch.dtype
+    _follows_halves: bool  # The state dict of the model that it was copied from is 16-bit.
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:  # type: ignore[override]
+        return memo.setdefault(id(self), nn.Parameter(_values(self).clone(), self.requires_grad))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return nn.Parameter, (_values(self), self.requires_grad)
+
+
+def dtype_in_calls(tensor: Tensor) -> torch.dtype:
+    return tensor.computes_in if isinstance(tensor, CopiedWeight) else tensor.dtype
+
+
+def widen(weight: Any, values: Tensor | None, computes_in: torch.dtype, of_halves: bool) -> None:
+    """Makes a weight that has just been copied a `CopiedWeight`, with `values` if given."""
+    if weight in _trained:
+        weight.data = weight.data.to(computes_in)
+    elif has_plain_storage(weight) and not isinstance(weight, CopiedWeight):
+        weight.grad = None
+        weight.data = (weight.data if values is None else values).to(weight.device, torch.float32)
+        weight.__class__ = CopiedWeight
+        weight.computes_in, weight._follows_halves = computes_in, of_halves
+
+
+def make_plain(tensors: Iterable[Any]) -> None:
+    for tensor in tensors:
+        if isinstance(tensor, CopiedWeight):
+            del tensor.computes_in, tensor._follows_halves
+            tensor.__class__ = nn.Parameter  # type: ignore[assignment]
+
+
+def keep_narrow(weights: Sequence[Any]) -> None:
+    """For the weights of a copied optimizer, whether it is copied before the model or after."""
+    for weight in weights:
+        _trained[weight] = True
+        dtype = dtype_in_calls(weight)
+        make_plain([weight])
+        if weight.dtype != dtype:
+            weight.data = weight.data.to(dtype)
+
+
+class Trained:
+    """Stands in an optimizer's state, to call `keep_narrow` in a copy. It becomes None there."""
+
+    def __init__(self, weights: Sequence[Tensor]) -> None:
+        self._weights = weights
+
+    def __reduce__(self) -> Any:
+        return keep_narrow, (self._weights,)
+
+
+def plain(tensor: Any) -> Any:
+    return tensor.as_subclass(Tensor) if isinstance(tensor, _Alias) else tensor
+
+
+class RoundedWeights:
+    """Puts 16-bit tensors in the places of a copy's weights, for the time of a call."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._places = _copied_weights(module)
+        self._rounded: list[Tensor] = []
+
+    def __enter__(self) -> None:
+        by_weight: dict[int, Tensor] = {}
+        for owner, name, weight in self._places:
+            if id(weight) not in by_weight:
+                by_weight[id(weight)] = _rounded(weight)
+            self._rounded.append(by_weight[id(weight)])
+            owner._parameters[name] = by_weight[id(weight)]
+
+    def __exit__(self, *_: object) -> None:
+        is_eager = not torch.compiler.is_compiling()
+        for (owner, name, weight), rounded in zip(self._places, self._rounded):
+            if is_eager and owner._parameters.get(name) is not rounded:
+                continue  # The call has replaced it.
+            owner._parameters[name] = weight
+            # A write through `.data`, as in a data-dependent initialization, leaves no version.
+            if is_eager and (owner.training or rounded._version):
+                _adopt(weight, rounded)
+
+
+def grouping_in_the_averages_dtypes(group: Callable[..., Any]) -> Callable[..., Any]:
+    """For `AveragedModel`, which groups its own tensors with the model's by dtype."""
+
+    def grouped(lists: Sequence[Sequence[Tensor]], *args: Any, **kwargs: Any) -> Any:
+        means, weights = lists
+        widened = [weight.to(mean.dtype) for mean, weight in zip(means, weights)]
+        return group([[plain(mean) for mean in means], widened], *args, **kwargs)
+
+    return grouped
+
+
+def _copied_weights(module: nn.Module) -> list[tuple[Any, str, CopiedWeight]]:
+    found = [(module, name, x) for name, x in module._parameters.items() if type(x) is CopiedWeight]
+    for child in module._modules.values():
+        if child is not None:
+            found += _copied_weights(child)
+    return found
+
+
+def _rounded(weight: CopiedWeight) -> Tensor:
+    if torch.compiler.is_compiling():
+        return weight.to(weight.computes_in)
+    is_recorded = torch.is_grad_enabled()
+    has_a_version = torch.inference_mode(False)
+    with _torch.DisableTorchFunction(), has_a_version, torch.set_grad_enabled(is_recorded):
+        return weight.to(weight.computes_in)
+
+
+def _adopt(weight: CopiedWeight, rounded: Tensor) -> None:
+    """Each element that the call has not changed keeps its low bits."""
+    values, rounded = _values(weight), rounded.detach()
+    if values.shape == rounded.shape:
+        torch.where(values.to(rounded.dtype) == rounded, values, rounded, out=values)
+
+
+def _values(weight: CopiedWeight) -> Tensor:
+    with _torch.DisableTorchFunctionSubclass():
+        return weight.data

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import re
-import traceback
 from contextlib import suppress
 from types import MethodType
 from typing import Any, Callable, Iterable, Iterator, Sequence
@@ -14,10 +13,10 @@ from torch import Tensor, nn
 
 from ..gradients._gradients import release_stepped_grads
 from ..gradients._masters import Counts, Link, before_forward, links_of
-from . import _precise
+from . import _mixed
 from ._casts import disable_casts
-from ._copies import check_copies, copies
-from ._nested import cast_floats, map_leaves
+from ._copies import RoundedWeights
+from ._nested import cast_floats
 from ._temporary import publish_and_free, temporaries
 
 _DTYPE_MISMATCH = re.compile(r"dtype|scalar type|type \(.*\) should be the same")
@@ -29,8 +28,6 @@ def prepare_forward(links: Sequence[Link], weights: Iterable[Tensor]) -> None:
     before_forward(links)
     if temporaries:
         publish_and_free(weights)
-    if copies:
-        check_copies()
 
 
 class CastForward:
@@ -43,14 +40,10 @@ class CastForward:
     Attributes:
         inputs, outputs: the dtypes to cast to, or None.
         precise_inputs: the names and positions of the arguments that keep their precision.
-        precise_buffers: the names of the buffers that keep theirs.
-        precise_outputs: the outputs go on into a 16-bit model.
         replaced: the `forward` that the instance had before, if any.
     """
 
     precise_inputs: tuple[str | int, ...] = ()
-    precise_buffers: tuple[str, ...] = ()
-    precise_outputs = False
     _links: tuple[int, Sequence[Link]] = (-1, ())  # with the count of relinks that they are for
 
     def __init__(self, model: nn.Module) -> None:
@@ -68,17 +61,15 @@ class CastForward:
         inputs: torch.dtype | None,
         outputs: torch.dtype | None,
         precise_inputs: Sequence[str] = (),
-        precise_outputs: bool = False,
     ) -> None:
         self = vars(model).get("_amp_forward")  # a deep copy arrives with one
         if self is None:
             self = cls(model)
             self._install()
-        self.inputs, self.outputs, self.precise_outputs = inputs, outputs, precise_outputs
+        self.inputs, self.outputs = inputs, outputs
         self.had_weights = any(param.dtype == inputs for param in model.parameters())
         positions = [i for i, name in enumerate(positional_names(model)) if name in precise_inputs]
         self.precise_inputs = (*precise_inputs, *positions)
-        self.precise_buffers = tuple(x for x, b in model.named_buffers() if _precise.is_precise(b))
 
     @staticmethod
     def take_off(model: nn.Module) -> None:
@@ -86,20 +77,28 @@ class CastForward:
         self = attributes.get("_amp_forward")
         if self is None:
             return
-        self.inputs, self.outputs, self.precise_outputs = None, None, False
+        self.inputs, self.outputs = None, None
         forward = attributes.get("forward", self)
         # If a library has wrapped our `forward` in turn, that still calls this object.
         if forward is self or _is_ours(forward):
-            for name in ("forward", "_amp_forward", "_replicate_for_data_parallel"):
+            for name in ("forward", "_amp_forward"):
                 attributes.pop(name, None)
             if self.replaced is not None:
                 attributes["forward"] = self.replaced
+        if attributes.get("_replicate_for_data_parallel") == self.replicate:
+            del attributes["_replicate_for_data_parallel"]
+
+    def copy_to(self, replica: nn.Module) -> None:
+        object.__new__(CastForward).__setstate__({**vars(self), "model": replica})
 
     def replicate(self) -> nn.Module:
-        """`DataParallel` makes shallow copies, each of which must run on its own weights."""
-        model = type(self.model)._replicate_for_data_parallel(self.model)
-        object.__new__(CastForward).__setstate__({**vars(self), "model": model})
-        return model
+        """Stored models name this method as their `_replicate_for_data_parallel`."""
+        replica = type(self.model)._replicate_for_data_parallel(self.model)
+        for name in [name for name, x in vars(replica).items() if isinstance(x, MethodType)]:
+            if getattr(replica, name).__self__ is self.model:
+                del vars(replica)[name]
+        self.copy_to(replica)
+        return replica
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_links"}
@@ -110,32 +109,28 @@ class CastForward:
         self._install()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        calls = getattr(self.model, "_amp_calls", None)
         if self.inputs is None:
             result = self._inner(*args, **kwargs)
+        elif getattr(calls, "is_copy", False):
+            with RoundedWeights(self.model):
+                result = self._run(self.inputs, calls, args, kwargs)
         else:
-            dtype = self._input_dtype(self.inputs)
-            args = tuple([self._cast(index, x, dtype) for index, x in enumerate(args)])
-            result = self._run(args, {key: self._cast(key, x, dtype) for key, x in kwargs.items()})
-        if self.precise_outputs:
-            return map_leaves(_precise.precise, result)
+            result = self._run(self.inputs, calls, args, kwargs)
         return result if self.outputs is None else cast_floats(result, self.outputs)
 
     def _install(self) -> None:
         attributes = vars(self.model)
         attributes.pop("forward", None)  # it must come after this object in a pickle
         attributes.update(
-            _amp_forward=self,
-            forward=MethodType(_new_forward(self._original()), self.model),
-            _replicate_for_data_parallel=self.replicate,
+            _amp_forward=self, forward=MethodType(_new_forward(self._original()), self.model)
         )
 
     def _original(self) -> Callable[..., Any]:
         return self.replaced or type(self.model).forward.__get__(self.model)
 
     def _cast(self, argument: str | int, value: Any, dtype: torch.dtype) -> Any:
-        if argument not in self.precise_inputs:
-            return cast_floats(value, dtype)
-        return map_leaves(_precise.precise, value) if dtype.itemsize < 4 else value
+        return value if argument in self.precise_inputs else cast_floats(value, dtype)
 
     def _input_dtype(self, cast_to: torch.dtype) -> torch.dtype:
         """That of the weights, should the user since have converted them all, as by `float()`."""
@@ -154,41 +149,48 @@ class CastForward:
             return self.replaced(*args, **kwargs)
         return type(self.model).forward(self.model, *args, **kwargs)
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run(self, inputs: torch.dtype, calls: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        dtype = self._input_dtype(inputs)
+        args = tuple([self._cast(index, x, dtype) for index, x in enumerate(args)])
+        kwargs = {key: self._cast(key, x, dtype) for key, x in kwargs.items()}
         # O1's casts are on for a module that is kept in fp32, or because of another model.
         with disable_casts():
-            if torch.compiler.is_dynamo_compiling():
-                return self._inner(*args, **kwargs)
-            if torch.compiler.is_compiling():  # `torch.export`, which runs this on fake tensors
-                buffers = (b for x, b in self.model.named_buffers() if x in self.precise_buffers)
-                with _precise.OnFakeTensors(buffers):
-                    return self._inner(*args, **kwargs)
+            if torch.compiler.is_compiling():
+                return self._mixing(dtype, calls, args, kwargs)
             if self._links[0] != Counts.relinks:
                 self._links = Counts.relinks, links_of(self.model.parameters())
             prepare_forward(self._links[1], temporaries)
             try:
-                return self._inner(*args, **kwargs)
+                return self._mixing(dtype, calls, args, kwargs)
             except RuntimeError as error:
                 is_mismatch = type(error) is RuntimeError and _DTYPE_MISMATCH.search(str(error))
                 if not is_mismatch or self.outputs is None:
                     raise
                 raise RuntimeError(f"{error}\n{self._advice(error)}") from error
 
+    def _mixing(self, dtype: torch.dtype, calls: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if dtype.itemsize >= 4:
+            return self._inner(*args, **kwargs)
+        return _mixed.run(self._inner, args, kwargs, getattr(calls, "holds_wide", True))
+
     def _advice(self, error: RuntimeError) -> str:
-        names = {id(module): name for name, module in self.model.named_modules()}
-        callers = [
-            frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)
-        ]
-        culprit = next((c for c in reversed(callers) if id(c) in names), self.model)
-        name = names[id(culprit)]
+        modules = {id(module): (name, module) for name, module in self.model.named_modules()}
+        name, culprit = modules.get(getattr(error, "_amp_module", 0), ("", self.model))
+        for path, module in culprit.named_modules(prefix=name):
+            if module._parameters and "_amp_calls" not in vars(module):
+                return (
+                    f"The model's module {path!r} was added after amp cast the weights to "
+                    f"{self.inputs}. Give its parameters to the optimizer, and call amp.initialize "
+                    "again."
+                )
         where = f"module {name!r}" if name else "the model's own forward"
         keep = f"pass keep_fp32=[{name!r}] to amp.initialize" if name else "use O1"
         return (
             f"This happened in {where} ({type(culprit).__name__}), after amp cast the weights to "
             f"{self.inputs}. If that code computes in fp32, {keep}; or, if it casts its own inputs "
             f"and outputs, call model.get_submodule({name!r}).float() after amp.initialize. If "
-            "modules or parameters have been added or replaced since, give the new parameters to "
-            "the optimizer and call amp.initialize again."
+            "parameters have been added or replaced since, give them to the optimizer and call "
+            "amp.initialize again."
         )
 
 
@@ -228,19 +230,23 @@ def _new_forward(original: Callable[..., Any]) -> Callable[..., Any]:
         module = inspect.Parameter("_module", inspect.Parameter.POSITIONAL_ONLY)
         parameters = [module, *signature.parameters.values()]
         vars(forward)["__signature__"] = signature.replace(parameters=parameters)
+    vars(forward)["_amp_casts"] = forward
     return forward
 
 
 def inner_forward(model: nn.Module) -> Any:
     """The bound method that `model.forward` runs, inside amp's casts if it has those."""
-    return vars(model)["_amp_forward"]._original() if _is_ours(model.forward) else model.forward
+    forward = vars(model)["_amp_forward"]._original() if _is_ours(model.forward) else model.forward
+    function = getattr(forward, "__func__", None)
+    if function is not None and getattr(function, "_amp_wrapper", None) is function:
+        return MethodType(type(model).forward, model)
+    return forward
 
 
 def _is_ours(forward: Any) -> bool:
-    return getattr(forward, "__code__", None) is _FORWARD_CODE
-
-
-_FORWARD_CODE = _new_forward(nn.Module.forward).__code__
+    """`functools.wraps` copies the mark to another library's wrapper, so it names its function."""
+    function = getattr(forward, "__func__", None)
+    return function is not None and getattr(function, "_amp_casts", None) is function
 
 
 def _parameters(module: nn.Module) -> Iterator[Tensor]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import os
-import warnings
 from typing import Any, Collection
 
 import torch
@@ -13,10 +12,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ..combine._ranks import has_peers, require_group
+from ..dispatch import _patches
 from ..dispatch._runtime import Runtime, activate, home_device, prepare, runtime
 from ..gradients import _masters
 from ..gradients._master_weight import withdraw_from_torch
-from . import _casts, _checkpoint, _compiler, _dcp, _ddp, _functions, _model, _optimizer, _widen
+from . import _casts, _checkpoint, _copies, _dcp, _ddp, _functions, _model, _optimizer, _widen
 from ._combine_ddp import AVERAGED_TWICE, forget_equal, start_equal
 from ._options import Options, resolve
 from ._scaler import LossScaler
@@ -86,7 +86,8 @@ def initialize(
         user_cast_preferred: accepted at O1, where a registered function's cast always wins.
         check_combined_tensors: warn at a step if a tensor has left its flat buffer.
         profile: a device profile's name or path. It is the process's profile until `reset`.
-        half_dtype: the 16-bit dtype, `torch.float16` or `torch.bfloat16`.
+        half_dtype: the 16-bit dtype, `torch.float16` or `torch.bfloat16`. By default a bf16 model
+            stays bf16, and any other gets the profile's.
         keep_fp32: modules that keep fp32 weights and compute in fp32, by class or by name. A name
             is one from `named_modules()` or its last parts, and may have `*` in it.
         keep_fp32_inputs: names of arguments of `forward` that are not cast, such as a time step.
@@ -106,11 +107,11 @@ def initialize(
     all_optimizers = [] if optimizers is None else _optimizer.as_list(optimizers)
     device = home_device(param for model in all_models for param in model.parameters())
     chosen = runtime() if profile is None else prepare(profile, "amp.initialize")
-    options = resolve(given, chosen.on(device).profile, _amp_state.hard_override)
+    dtypes = {_copies.dtype_in_calls(x) for model in all_models for x in model.parameters()}
+    options = resolve(given, chosen.on(device).profile, _amp_state.hard_override, dtypes)
     _model.check(all_models, options)
     for optimizer in all_optimizers:
         _optimizer.check(optimizer, options)
-    _warn_if_half_dtype_changes(options)
     to_cast = [model for model in all_models if _model.needs_cast(model, options)]
     wrappers = _ddp.wrappers_of(p for model in to_cast for p in model.parameters())
     for wrapper in wrappers:
@@ -163,11 +164,11 @@ def reset() -> None:
     _ddp.stop_watching()
     forget_equal()
     _functions.forget_registered()
-    _compiler.restore()
     if _amp_state.replaced_runtime:
         activate(_amp_state.replaced_runtime[0])
     _amp_state.clear()
     _set_process_wide_effects()
+    _patches.undo_all()
 
 
 def _as_models(models: Any) -> list[nn.Module]:
@@ -188,17 +189,6 @@ def _start_equal(models: list[nn.Module], optimizers: list[Optimizer]) -> None:
     new = (optimizer for optimizer in optimizers if _optimizer.gradients_of(optimizer) is None)
     weights += [param for o in new for group in o.param_groups for param in group["params"]]
     start_equal(weights)
-
-
-def _warn_if_half_dtype_changes(options: Options) -> None:
-    earlier = (setup.options for setup in _amp_state.setups if setup.optimizers)
-    other = {o.half_dtype for o in earlier if o.patch_torch_functions} - {options.half_dtype}
-    if options.patch_torch_functions and other:
-        warnings.warn(
-            f"O1's casts are shared, so an earlier run in {other.pop()} will now use "
-            f"{options.half_dtype} too. Give both calls one half_dtype, or call amp.reset().",
-            stacklevel=3,
-        )
 
 
 def _setup_for(
@@ -237,6 +227,8 @@ def _set_process_wide_effects() -> None:
         _casts.install(casting.device.type, casting.options.half_dtype, moved, verbose)
         _functions.patch_registered()
     _widen.widen({setup.options.half_dtype for setup in setups if _widens(setup)})
+    if any(setup.options.cast_model_type is setup.options.half_dtype for setup in setups):
+        _patches.averaged_model.apply(_copies.grouping_in_the_averages_dtypes)
     _dcp.name_masters(any(setup.options.master_weights for setup in setups))
 
 

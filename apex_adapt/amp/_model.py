@@ -10,14 +10,23 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .. import _torch
 from ..gradients._masters import Link, Masters, link_of, unlink
-from . import _compiler, _overrides, _precise
-from ._copies import copies
+from . import _calls, _copies, _overrides, _pretrained
 from ._forward import CastForward
+from ._mixed import has_wide
 from ._model_checks import check_names, check_tensors
 from ._options import Options
-from ._selection import Selection
-from ._state_dict import keeper_of, keepers, load_masters, narrowed, rewrite_entries, set_keeper
+from ._selection import Selection, own_numbers
+from ._state_dict import (
+    keeper_of,
+    keepers,
+    load_masters,
+    narrowed,
+    own_tensors,
+    rewrite_entries,
+    set_keeper,
+)
 from ._temporary import any_link_of, any_links_of, temporaries
 
 
@@ -54,7 +63,7 @@ def check(models: Sequence[nn.Module], options: Options) -> None:
                     f"this {type(model).__name__} was initialized with {name}={old}, not {new}. "
                     "Pass the same options, or call amp.reset() first."
                 )
-        check_tensors(model, options, is_new=model not in _treatments)
+        check_tensors(model, options)
     check_names(models, options)
 
 
@@ -70,30 +79,46 @@ def prepare(model: nn.Module, options: Options, trained: Collection[int] | None)
     selection, dtype = Selection(model, options), options.cast_model_type
     overrides = _overrides.Overrides if dtype is None else _overrides.CastOverrides
     for module in model.modules():
+        if _overrides.take_off_copy(module):
+            CastForward.take_off(module)
         overrides.put_on(module).keeps_fp32 |= module in selection.kept
-    if options.cast_model_outputs is None and not options.keep_fp32:
-        return
-
+    _copies.make_plain(model.parameters())
     for tensor, new_dtype in _conversions(model, selection, options):
         _cast(tensor, new_dtype, trained)
-    for tensor in selection.cast:
+    for tensor in chain(selection.cast, selection.widened):
         _dtypes_before.setdefault(tensor, tensor.dtype)
-    for buffer in selection.precise:
-        _precise.mark(buffer)
-    _flatten_rnns(model)
-    _treatments[model] = _Treatment.of(options)
+    if options.cast_model_outputs is not None or options.keep_fp32:
+        _treatments[model] = _Treatment.of(options)
+    if dtype is not None:
+        _flatten_rnns(model)
 
-    is_half = dtype is not None and dtype.itemsize < 4
-    if is_half and (selection.precise or selection.regions or options.keep_fp32_inputs):
-        _compiler.allow_subclasses()
     for module in selection.regions:
-        if is_half and isinstance(module, nn.Embedding):  # Models take their dtype from its result.
-            CastForward.put_on(module, torch.float32, dtype)
-        else:
-            CastForward.put_on(module, torch.float32, None, precise_outputs=is_half)
+        CastForward.put_on(module, torch.float32, None)
     if options.cast_model_outputs is not None:
         inputs = torch.float32 if model in selection.regions else dtype
         CastForward.put_on(model, inputs, options.cast_model_outputs, options.keep_fp32_inputs)
+    if options.patch_torch_functions:
+        _put_on_autocast(model, selection, options.half_dtype)
+    elif dtype is options.half_dtype:
+        _pretrained.save_true_dtype(model)
+        _put_on_cast(model)
+
+
+def _put_on_autocast(model: nn.Module, selection: Selection, half: torch.dtype) -> None:
+    """A submodule without weights, such as a metric, is cast only when the model calls it."""
+    for module in model.modules():
+        if module is model or next(module.parameters(), None) is not None:
+            dtype = None if module in selection.in_fp32 else half
+            _calls.put_on(module, _calls.Autocast(dtype, is_root=module is model))
+
+
+def _put_on_cast(module: nn.Module) -> bool:
+    """Returns whether it holds a wide tensor. A batch norm's do not reach its result."""
+    holds_wide = any([_put_on_cast(child) for child in module.children()])  # noqa: C419
+    if not isinstance(module, _torch.BatchNorm):
+        holds_wide |= has_wide(tensor for _, tensor in own_tensors(module))
+    _calls.put_on(module, _calls.Cast(holds_wide))
+    return holds_wide
 
 
 def drop_masters(weights: list[Tensor]) -> None:
@@ -121,12 +146,11 @@ def cast_tensors() -> list[Tensor]:
 
 def restore_all() -> None:
     """Gives every model its own methods and dtypes back, with the masters as its weights."""
-    _overrides.remove_all()
+    for module in _overrides.remove_all():
+        CastForward.take_off(module)
+        _pretrained.forget(module)
     for model, treatment in _treatments.items():
-        for module in model.modules():
-            CastForward.take_off(module)
-        for tensor in chain(model.parameters(), model.buffers()):
-            _precise.unmark(tensor)
+        for tensor in chain.from_iterable(map(own_numbers, model.modules())):
             if tensor.dtype == treatment.cast_model_type:  # it may have come since the cast
                 _dtypes_before.setdefault(tensor, torch.float32)
     Masters(any_links_of([*_dtypes_before, *temporaries])).adopt_weights()
@@ -137,7 +161,7 @@ def restore_all() -> None:
                 keeper.set_fp32_weight(tensor, tensor.detach())
     for model in _treatments:
         _flatten_rnns(model)
-    for registry in (_treatments, _dtypes_before, narrowed, keepers, temporaries, copies):
+    for registry in (_treatments, _dtypes_before, narrowed, keepers, temporaries):
         registry.clear()
 
 
@@ -189,7 +213,7 @@ def _flatten_rnns(model: nn.Module) -> None:
 
 
 # Models that earlier versions pickled carry hooks of these four names.
-_prepare_forward = _overrides.before_module_forward
+_prepare_forward = _calls.before_module_forward
 
 
 def _save_masters(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:

@@ -1,8 +1,7 @@
-"""What `initialize` refuses or warns of in a model, before it changes anything."""
+"""What `initialize` refuses in a model, before it changes anything."""
 
 from __future__ import annotations
 
-import warnings
 from typing import Iterator, Sequence
 
 import torch
@@ -36,7 +35,7 @@ def check_names(models: Sequence[nn.Module], options: Options) -> None:
             )
 
 
-def check_tensors(model: nn.Module, options: Options, is_new: bool) -> None:
+def check_tensors(model: nn.Module, options: Options) -> None:
     dtype = options.cast_model_type
     named = [*model.named_parameters(), *model.named_buffers()]
     for name, tensor in named if dtype else ():
@@ -54,14 +53,6 @@ def check_tensors(model: nn.Module, options: Options, is_new: bool) -> None:
         )
     if cast or options.master_weights or options.combine_grad:
         _refuse_shared_memory(named)
-    for name, tensor in named if is_new and dtype is torch.float16 else ():
-        is_dense = id(tensor) in cast and tensor.layout is torch.strided
-        if is_dense and (tensor.half().isinf() != tensor.isinf()).any():
-            warnings.warn(
-                f"{name} has values beyond float16's range, which become inf. If it is not a mask, "
-                "use half_dtype=torch.bfloat16 or O1.",
-                stacklevel=4,
-            )
 
 
 def _refuse_shared_memory(named: list[tuple[str, Tensor]]) -> None:

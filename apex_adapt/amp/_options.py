@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from dataclasses import dataclass, fields
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Callable, Collection, Iterator, Mapping
 
 import torch
 import torch.distributed as dist
@@ -87,8 +87,13 @@ class Options:
         return next(f"{name}={old}, not {new}" for name, old, new in pairs if old != new)
 
 
-def resolve(given: Mapping[str, Any], profile: Profile, lenient: bool = False) -> Options:
-    """`given` holds the arguments of `initialize` that are not None."""
+def resolve(
+    given: Mapping[str, Any],
+    profile: Profile,
+    lenient: bool = False,
+    dtypes: Collection[torch.dtype] = (),
+) -> Options:
+    """`given` holds the arguments of `initialize` that are not None, and `dtypes` the weights'."""
     level = given.get("opt_level")
     if not isinstance(level, str) or level not in _LEVELS:
         raise RuntimeError(
@@ -101,7 +106,7 @@ def resolve(given: Mapping[str, Any], profile: Profile, lenient: bool = False) -
         warnings.warn(f"{why} hard_override is set, so amp has left it out.", stacklevel=3)
         given = {key: value for key, value in given.items() if key != name}
     _check_the_rest(given)
-    half = _half_dtype(given, profile)
+    half = half_dtype(given, profile, dtypes)
     values = {**dict(zip(_LEVEL_KEYS, _LEVELS[level])), **given}
 
     cast = half if values["cast_model_type"] is _HALF else _dtype(values, "cast_model_type")
@@ -154,7 +159,10 @@ def _check_the_rest(given: Mapping[str, Any]) -> None:
         )
 
 
-def _half_dtype(given: Mapping[str, Any], profile: Profile) -> torch.dtype:
+def half_dtype(
+    given: Mapping[str, Any], profile: Profile, dtypes: Collection[torch.dtype]
+) -> torch.dtype:
+    """The one that was asked for; or else a bf16 model's own; or else the profile's."""
     named: Any = given.get("half_dtype")
     named = HALF_DTYPES.get(named, named) if isinstance(named, str) else named
     if named is not None and named not in HALF_DTYPES.values():
@@ -163,7 +171,9 @@ def _half_dtype(given: Mapping[str, Any], profile: Profile) -> torch.dtype:
     implied = cast if cast in HALF_DTYPES.values() else None
     if named and implied and named != implied:
         raise ValueError(f"half_dtype={named} contradicts cast_model_type={cast}. Give only one.")
-    half: torch.dtype = named or implied or profile.half_dtype
+    is_bfloat16 = torch.bfloat16 in dtypes and torch.float16 not in dtypes
+    default = torch.bfloat16 if is_bfloat16 and profile.supports_bfloat16 else profile.half_dtype
+    half: torch.dtype = named or implied or default
     if half is torch.bfloat16 and not profile.supports_bfloat16:
         raise RuntimeError(
             f"the hardware of profile {profile.name!r} has no bfloat16. "

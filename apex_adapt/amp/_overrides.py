@@ -10,31 +10,34 @@ import copy
 import weakref
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
 
-from ..dispatch._walk import has_plain_storage
-from ..gradients._masters import Masters, link_of, links_of, publish
-from . import _compiler
-from ._copies import Copy
-from ._forward import prepare_forward
-from ._precise import PreciseTensor, can_mark, is_precise, mark
+from .. import _torch
+from ..combine._flat import standalone
+from ..gradients._masters import Masters, publish
+from . import _calls, _copies
+from ._mixed import HALVES, WIDE
 from ._state_dict import keeper_of, load_masters, narrowed, own_tensors, rewrite_entries
-from ._temporary import any_links_of
+from ._temporary import any_link_of, any_links_of
+
+before_module_forward = _calls.before_module_forward  # Stored models have it as a hook.
 
 _installed: weakref.WeakKeyDictionary[nn.Module, Overrides] = weakref.WeakKeyDictionary()
 
 
 class Overrides:
-    """Those of a module that is not cast. They put it in no reference cycle.
+    """Those of a module that is not cast.
 
     Attributes:
         keeps_fp32: a conversion to 16 bits leaves the module's tensors alone.
+        is_copy: the module is a copy that has not been given to `initialize`.
     """
 
     keeps_fp32 = False
+    is_copy = False
 
     def __init__(self, module: nn.Module | None) -> None:
         if module is not None:
@@ -57,6 +60,7 @@ class Overrides:
         attributes.update(self._replaced)
         for name in self._methods().keys() - self._replaced.keys():
             attributes.pop(name, None)
+        _calls.take_off(self._module())
 
     def save(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         self._original("_save_to_state_dict")(state, prefix, keep_vars)
@@ -65,16 +69,18 @@ class Overrides:
     def state(self) -> Any:
         state = self._original("__getstate__")()
         if isinstance(state, dict):
-            ours = self._methods()
-            state = {name: value for name, value in state.items() if name not in ours}
+            ours, calls = self._methods(), state.get("_amp_calls")
+            state = {name: x for name, x in _calls.without_calls(state).items() if name not in ours}
             state.update(self._replaced)
+            if isinstance(calls, _calls.Autocast):
+                state["_amp_copied"] = _BeingCopiedAtO1(self._module(), calls)
         return state
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Overrides:
         """For a module that copies its `__dict__` itself, as a parametrized one does."""
         twin = copy.deepcopy(self._module(), memo)
         result = _installed[twin] = type(self)(twin)
-        result.keeps_fp32 = self.keeps_fp32
+        result.keeps_fp32, result.is_copy = self.keeps_fp32, isinstance(self, CastOverrides)
         result._replaced = copy.deepcopy(self._replaced, memo)
         return result
 
@@ -95,14 +101,16 @@ class Overrides:
 class CastOverrides(Overrides):
     """Those of a module of a cast model."""
 
-    @classmethod
-    def put_on(cls, module: nn.Module) -> Overrides:
-        has_weights = any(param is not None for param in module._parameters.values())
-        if has_weights and before_module_forward not in module._forward_pre_hooks.values():
-            # A scripted module hides the method.
-            nn.Module.register_forward_pre_hook(module, before_module_forward)
-            _compiler.allow_export_with(before_module_forward)
-        return super().put_on(module)
+    def __deepcopy__(self, memo: dict[int, Any]) -> Overrides:
+        _widen_copies(copy.deepcopy(_weights_to_copy(self._module()), memo))
+        return super().__deepcopy__(memo)
+
+    def save(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super().save(state, prefix, keep_vars)
+        for name, weight in self._module()._parameters.items():
+            # Its entry must take the model's in a `lerp_`, and with narrow state that is 16-bit.
+            if prefix + name in state and not getattr(weight, "_follows_halves", False):
+                state[prefix + name] = _copies.plain(state[prefix + name])
 
     def remove(self) -> None:
         super().remove()
@@ -122,7 +130,11 @@ class CastOverrides(Overrides):
         tensors = [tensor for _, tensor in own_tensors(self._module())]
         links = any_links_of(tensors)
         Masters(links).adopt_weights()
-        kept = [x for x in tensors if self.keeps_fp32 or isinstance(x, PreciseTensor)]
+        kept = tensors if self.keeps_fp32 else _wide_buffers(self._module())
+        for weight in tensors:
+            if isinstance(weight, _copies.CopiedWeight):
+                weight.computes_in = convert(weight.new_empty(0, dtype=weight.computes_in)).dtype
+                kept = [*kept, weight]
         precise_values = [
             (weight, keeper_of(weight).fp32_weight(weight))
             for weight in filter(keeper_of, tensors)
@@ -140,82 +152,119 @@ class CastOverrides(Overrides):
         publish(any_links_of(chain(module.parameters(), module.buffers())))
         state = super().state()
         if isinstance(state, dict):
-            state["_amp_copied"] = _BeingCopied(module, self.keeps_fp32)
+            state["_amp_copied"] = _Rebuilt(
+                _equip_copy, module, self.keeps_fp32, [], *_to_copy(module)
+            )
         return state
 
     def _methods(self) -> dict[str, Callable[..., Any]]:
         return {**super()._methods(), "_load_from_state_dict": self.load, "_apply": self.apply}
 
 
-def remove_all() -> None:
-    for overrides in list(_installed.values()):
-        overrides.remove()
-    _installed.clear()
+def remove_all() -> list[nn.Module]:
+    """Returns the modules that had them. A copy keeps them, and carries on alone."""
+    modules = [module for module, overrides in _installed.items() if not overrides.is_copy]
+    for module in modules:
+        _installed.pop(module).remove()
+    return modules
 
 
-def before_module_forward(module: nn.Module, args: tuple[Any, ...]) -> Any:
-    """The root's `forward` covers the whole model, but some trainers never call it.
-
-    A layer may check its input's dtype or pass it to a kernel of its own, so a `PreciseTensor` is
-    rounded before it gets there.
-    """
-    if not torch.compiler.is_compiling():
-        weights = module._parameters.values()
-        prepare_forward(links_of(weights), filter(torch.is_tensor, weights))
-    if args and is_precise(args[0]) and not module._modules:
-        for weight in module._parameters.values():
-            if weight is not None and weight.dtype in (torch.float16, torch.bfloat16):
-                return (args[0].to(weight.dtype), *args[1:])
-    return None
+def take_off_copy(module: nn.Module) -> bool:
+    """Returns whether the module was a copy. If so, it is now ready for `initialize`."""
+    is_copy = module in _installed and _installed[module].is_copy
+    if is_copy:
+        _installed.pop(module).remove()
+    return is_copy
 
 
-class _BeingCopied:
+class _Rebuilt:
     """Stands in a module's state to give the copy what it needs, and becomes None there."""
 
-    def __init__(self, module: nn.Module, keeps_fp32: bool) -> None:
-        tensors = [tensor for _, tensor in own_tensors(module)]
-        precise: list[Tensor] = [x for x in tensors if isinstance(x, PreciseTensor)]
-        self._weights = [x for x in tensors if x.requires_grad and (link_of(x) or keeper_of(x))]
-        self._arguments = module, keeps_fp32, precise, [x for x in tensors if x in narrowed]
-
-    def __deepcopy__(self, memo: dict[Any, Any]) -> None:
-        _equip_copy(*copy.deepcopy(self._arguments, memo))
-        for weight in self._weights:
-            copied = copy.deepcopy(weight, memo)  # a fake tensor, if the compiler is copying
-            if weight.numel() and has_plain_storage(copied):
-                if Copy not in memo:
-                    memo[Copy] = Copy(weight, copied)
-                memo[Copy].add(copied)
+    def __init__(self, equip: Callable[..., None], *arguments: Any) -> None:
+        self._recipe = equip, arguments
 
     def __reduce__(self) -> Any:
-        return _equip_copy, self._arguments
+        return self._recipe
+
+
+class _BeingCopiedAtO1:
+    """A deep copy has the model's casts. A file has plain torch, and loads without this package."""
+
+    def __init__(self, module: nn.Module, calls: _calls.Autocast) -> None:
+        self._module, self._calls = module, calls
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> None:
+        twin = copy.deepcopy(self._module, memo)
+        _installed[twin] = Overrides(twin)
+        _calls.put_on(twin, self._calls)
+
+    def __reduce__(self) -> Any:
+        return bool, ()
+
+
+def _to_copy(module: nn.Module) -> tuple[Any, ...]:
+    calls = _calls.calls_of(module)
+    holds_wide = calls.holds_wide if isinstance(calls, _calls.Cast) else None
+    cast = [tensor for _, tensor in own_tensors(module) if tensor in narrowed]
+    return cast, holds_wide, _weights_to_copy(module)
+
+
+def _weights_to_copy(module: nn.Module) -> list[Any]:
+    """Each weight that a copy holds in fp32: all but a frozen one that came in 16 bits."""
+    found = []
+    for weight in module._parameters.values():
+        if isinstance(weight, _copies.CopiedWeight):
+            found.append((weight, None, weight.computes_in, weight._follows_halves))
+        elif weight is not None and weight.dtype in HALVES:
+            link, keeper = any_link_of(weight), keeper_of(weight)
+            if link is not None:
+                Masters([link]).adopt_weights()
+                found.append((weight, standalone(link.values), weight.dtype, False))
+            elif keeper is not None:
+                found.append((weight, keeper.fp32_weight(weight), weight.dtype, True))
+            elif weight.requires_grad or weight in narrowed:
+                found.append((weight, None, weight.dtype, False))
+    return found
+
+
+def _widen_copies(weights: Iterable[Any]) -> None:
+    for weight, values, computes_in, follows_halves in weights:
+        _copies.widen(weight, values, computes_in, follows_halves)
 
 
 def _equip_copy(
-    module: nn.Module, keeps_fp32: bool, precise: list[Tensor], cast: list[Tensor]
+    module: nn.Module,
+    keeps_fp32: bool,
+    _unused: list[Tensor],
+    cast: list[Tensor],
+    holds_wide: bool | None = True,
+    weights: Iterable[Any] = (),
 ) -> None:
-    """`module` has no state yet. Stored models name this function."""
+    """`module` has no state yet. Stored models name this function, some with four arguments."""
     overrides = _installed[module] = CastOverrides(module)
-    overrides.keeps_fp32 = keeps_fp32
-    _compiler.allow_export_with(before_module_forward)
-    if precise or keeps_fp32:
-        _compiler.allow_subclasses()
-    for buffer in precise:
-        mark(buffer)
+    overrides.keeps_fp32, overrides.is_copy = keeps_fp32, True
+    if holds_wide is not None:
+        _calls.put_on(module, _calls.Cast(holds_wide, is_copy=True))
     narrowed.update((tensor, True) for tensor in cast)
+    _widen_copies(weights)
+
+
+def _wide_buffers(module: nn.Module) -> list[Tensor]:
+    """Those that a conversion to 16 bits leaves alone, as `initialize` did."""
+    if isinstance(module, _torch.BatchNorm) or not isinstance(_calls.calls_of(module), _calls.Cast):
+        return []
+    return [x for x in module._buffers.values() if x is not None and x.dtype in WIDE]
 
 
 def _sparing(kept: list[Tensor], convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
     """`convert`, but it leaves these tensors and their gradients in full precision."""
-    ids = {*map(id, kept), *(id(x.grad) for x in kept if x.requires_grad)}
+    ids = {*map(id, kept), *(id(x.grad) for x in kept if x.requires_grad and x.is_leaf)}
 
     def sparing(tensor: Tensor) -> Tensor:
         result = convert(tensor)
-        if id(tensor) not in ids or not tensor.is_floating_point():
-            return result
-        if result.element_size() < 4:
-            result = tensor.to(result.device)
-        return mark(result) if isinstance(tensor, PreciseTensor) and can_mark(result) else result
+        if id(tensor) in ids and tensor.is_floating_point() and result.element_size() < 4:
+            return tensor.to(result.device)
+        return result
 
     return sparing if kept else convert
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from fnmatch import fnmatchcase
-from typing import Iterator, Sequence
+from itertools import chain
+from typing import Any, Callable, Iterator
 
 import torch
 from torch import Tensor, nn
 
 from .. import _torch
+from ..dispatch._shards import any_distributed
+from ..dispatch._walk import has_plain_storage
 from ._options import Options
-from ._precise import can_mark
 
 
 def matches(wanted: str | type, name: str, module: nn.Module) -> bool:
@@ -24,48 +27,120 @@ class Selection:
     """What `initialize` does to each part of one model.
 
     Attributes:
-        regions: the outermost modules that compute in fp32, because of `keep_fp32`.
+        regions: the outermost modules that compute in fp32.
+        in_fp32: those, and the modules inside them.
         kept: the modules whose own tensors are not cast to 16 bits.
-        widened: the tensors of `regions`, which become fp32.
-        precise: the buffers that become `PreciseTensor`s.
+        widened: the tensors that are to be fp32.
         cast: the tensors that get the model's dtype.
     """
 
     def __init__(self, model: nn.Module, options: Options) -> None:
-        in_fp32 = _in_fp32(model, options.keep_fp32)
-        self.regions = list(dict.fromkeys(_regions(model, in_fp32)))
-        self.kept = set(in_fp32)
+        named = model.named_modules(remove_duplicate=False) if options.keep_fp32 else ()
+        modules = [m for name, m in named if any(matches(x, name, m) for x in options.keep_fp32)]
+        tensors: set[int] = set()
+        for found in chain(_declared(model, options), _beyond_range(model, options)):
+            if isinstance(found, Tensor):
+                tensors.add(id(found))
+            elif not is_scripted(found):
+                modules.append(found)
+        self.in_fp32 = _with_relatives(model, modules)
+        self.regions = list(dict.fromkeys(_regions(model, self.in_fp32)))
+        self.kept = set(self.in_fp32)
         self.widened: list[Tensor] = []
-        self.precise: list[Tensor] = []
         self.cast: list[Tensor] = []
-        dtype = options.cast_model_type
-        if dtype is None:
-            return
         for module in model.modules():
-            params = list(filter(Tensor.is_floating_point, module.parameters(recurse=False)))
-            buffers = list(filter(Tensor.is_floating_point, module.buffers(recurse=False)))
-            is_batchnorm = isinstance(module, _torch.BatchNorm)
-            if module in in_fp32:
-                self.widened += params + buffers
-            elif is_batchnorm and options.keep_batchnorm_fp32:
-                self.kept.add(module)
-            elif is_batchnorm or dtype.itemsize >= 4 or is_scripted(module):
-                self.cast += params + buffers
-            else:
-                self.cast += params + [buffer for buffer in buffers if not can_mark(buffer)]
-                self.precise += filter(can_mark, buffers)
+            self._select(module, tensors, options)
+
+    def _select(self, module: nn.Module, wide: set[int], options: Options) -> None:
+        dtype, numbers = options.cast_model_type, own_numbers(module)
+        is_batchnorm = isinstance(module, _torch.BatchNorm)
+        self.widened += [x for x in numbers if module in self.in_fp32 or id(x) in wide]
+        if module in self.in_fp32 or dtype is None:
+            return
+        numbers = [x for x in numbers if id(x) not in wide]
+        if is_batchnorm and options.keep_batchnorm_fp32:
+            self.kept.add(module)
+        elif is_batchnorm or dtype.itemsize >= 4 or is_scripted(module):
+            self.cast += numbers
+        else:  # A wide buffer keeps its precision.
+            buffers = set(map(id, module._buffers.values()))
+            self.cast += [x for x in numbers if id(x) not in buffers or x.element_size() < 4]
 
 
 def is_scripted(module: nn.Module) -> bool:
-    """TorchScript runs no Python, so it would take a `PreciseTensor` for a plain one."""
     return isinstance(module, getattr(torch.jit, "ScriptModule", ()))
 
 
-def _in_fp32(model: nn.Module, keep_fp32: Sequence[str | type]) -> set[nn.Module]:
-    """The modules that are asked for, their descendants, and any that shares a weight with them."""
+def own_numbers(module: nn.Module) -> list[Tensor]:
+    """Its floating parameters and buffers, but for a quantized layer's codes and their scales."""
+    params = dict(module.named_parameters(recurse=False))
+    if any(map(_is_quantized, params.values())):
+        tensors: list[Tensor] = [x for name, x in params.items() if name == "bias"]
+    else:
+        tensors = [*params.values(), *module.buffers(recurse=False)]
+    return [x for x in tensors if x.is_floating_point() and x.element_size() > 1]
+
+
+def _is_quantized(param: Tensor) -> bool:
+    """One byte wide; or packed into any dtype, as by bitsandbytes; or wrapped, as by torchao."""
+    is_wrapped = hasattr(param, "__tensor_flatten__") and not any_distributed([param])
+    is_code = param.element_size() == 1 and param.dtype is not torch.bool
+    return is_code or is_wrapped or hasattr(param, "quant_state")
+
+
+def _declared(model: nn.Module, options: Options) -> Iterator[nn.Module | Tensor]:
+    """What transformers and diffusers leave in fp32 when they load a model in 16 bits."""
+    for owner in model.modules() if options.computes_in_half else ():
+        is_declared = _declaration(owner, options.half_dtype)
+        if is_declared is None:
+            continue
+        for path, module in owner.named_modules(remove_duplicate=False):
+            own = chain(module.named_parameters(path, False), module.named_buffers(path, False))
+            found = {name: x for name, x in own if is_declared(name)}
+            weights = [name for name, _ in module.named_parameters(path, False)]
+            is_whole_layer = weights and not module._modules and found.keys() >= set(weights)
+            if is_whole_layer or (is_declared(f"{path}.") and _has_tensors(module)):
+                yield module
+            yield from found.values()
+
+
+def _declaration(owner: nn.Module, half: torch.dtype) -> Callable[[str], Any] | None:
+    """A test of names, as the owner's library makes it."""
+
+    def listed(name: str) -> list[str]:  # A wrapper may pass `getattr` on to the model inside it.
+        return list(vars(owner).get(name, getattr(type(owner), name, None)) or ())
+
+    names = listed("_keep_in_fp32_modules")
+    if not hasattr(type(owner), "_keep_in_fp32_modules_strict"):  # diffusers
+        return (lambda name: set(names) & set(name.split("."))) if names else None
+    names = listed("_keep_in_fp32_modules_strict") + (names if half is torch.float16 else [])
+    return re.compile("|".join(names).replace("*", ".*")).search if names else None
+
+
+def _has_tensors(module: nn.Module) -> bool:
+    return next(chain(module.parameters(), module.buffers()), None) is not None
+
+
+def _beyond_range(model: nn.Module, options: Options) -> Iterator[nn.Module | Tensor]:
+    """The weights that fp16 would make inf, and the layers that have them."""
+    for module in model.modules() if options.cast_model_type is torch.float16 else ():
+        for weight in own_numbers(module):
+            is_cast = isinstance(weight, nn.Parameter) or weight.dtype is torch.bfloat16
+            if is_cast and weight.dtype is not torch.float16 and _overflows(weight):
+                yield weight
+                if not module._modules and module is not model:
+                    yield module
+
+
+def _overflows(weight: Tensor) -> bool:
+    if nn.parameter.is_lazy(weight) or not has_plain_storage(weight):
+        return False
+    return bool((weight.detach().half().isinf() != weight.isinf()).any())
+
+
+def _with_relatives(model: nn.Module, pending: list[nn.Module]) -> set[nn.Module]:
+    """These modules, their descendants, and any that shares a weight with them."""
     found: set[nn.Module] = set()
-    named = model.named_modules(remove_duplicate=False) if keep_fp32 else ()
-    pending = [m for name, m in named if any(matches(x, name, m) for x in keep_fp32)]
     while pending:
         found.update(descendant for module in pending for descendant in module.modules())
         weights = {id(weight) for module in pending for weight in module.parameters()}
@@ -78,9 +153,11 @@ def _in_fp32(model: nn.Module, keep_fp32: Sequence[str | type]) -> set[nn.Module
 
 
 def _regions(module: nn.Module, in_fp32: set[nn.Module]) -> Iterator[nn.Module]:
-    is_container = isinstance(module, (nn.ModuleList, nn.ModuleDict))  # which is never called
-    if module in in_fp32 and not is_container:
+    if module in in_fp32 and not isinstance(module, _NEVER_CALLED):
         yield module
     elif in_fp32:
         for child in module.children():
             yield from _regions(child, in_fp32)
+
+
+_NEVER_CALLED = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)

@@ -11,6 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..gradients._masters import Link, Masters, link_of
 from ..optimizers._state import MASTER
+from ._copies import keep_narrow
 from ._state_dict import narrowed
 from ._temporary import make_lasting
 
@@ -140,5 +141,6 @@ class _Relink:
 
 
 def _relink(weights: Sequence[Tensor], masters: Sequence[Tensor]) -> None:
+    keep_narrow(weights)
     for weight, master in zip(weights, masters):
         Link(weight, master)

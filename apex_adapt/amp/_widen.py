@@ -13,14 +13,13 @@ import torch
 from torch import Tensor
 
 from .. import _torch
+from ..dispatch import _patches
 
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _OPS = (
     *("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv"),
     *("convolution", "convolution_backward", _ATTENTION, f"{_ATTENTION}_backward"),
 )
-
-_library: torch.library.Library | None = None
 
 
 def is_slow(dtype: torch.dtype) -> bool:
@@ -36,16 +35,10 @@ def is_slow(dtype: torch.dtype) -> bool:
 
 def widen(dtypes: Collection[torch.dtype]) -> None:
     """Widens the matmuls of exactly these dtypes from now on."""
-    global _library
-    if _library is not None:
-        _library._destroy()
-        _library = None
-    if not dtypes:
-        return
-    _library = torch.library.Library("aten", "IMPL")
-    for name in _OPS:
-        op = getattr(torch.ops.aten, name).default
-        _library.impl(op, _kernel(op, name, dtypes), "BackendSelect", with_keyset=True)
+    _patches.widened_matmuls.undo()
+    if dtypes:
+        ops = {name: getattr(torch.ops.aten, name).default for name in _OPS}
+        _patches.widened_matmuls.apply({op: _kernel(op, name, dtypes) for name, op in ops.items()})
 
 
 def _kernel(op: Any, name: str, dtypes: Collection[torch.dtype]) -> Callable[..., Any]:

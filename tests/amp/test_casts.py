@@ -1,3 +1,6 @@
+import copy
+import pickle
+import sys
 import threading
 import types
 
@@ -60,7 +63,7 @@ def test_the_cpu_casts_as_cuda_autocast_does(name):
         finally:
             torch.set_autocast_enabled("cuda", False)
     initialize(mlp())
-    assert CALLS[name](torch.rand(4, 4).half(), torch.rand(4, 4)).dtype == expected
+    assert CALLS[name](torch.rand(4, 4).half(), torch.rand(4, 4).requires_grad_()).dtype == expected
 
 
 def test_every_op_of_cuda_autocast_has_a_rule_on_the_cpu():
@@ -88,13 +91,90 @@ def test_binary_cross_entropy_runs_in_fp32():
 def test_a_profile_moves_ops_between_lists(write_profile):
     casts = "casts: {half: [softmax, tanh], float: [mm, sigmoid], promote: exp}"
     initialize(mlp(), profile=write_profile(f"extends: cpu\n{casts}"))
-    h, f = torch.ones(2, 2).half(), torch.ones(2, 2)
+    h, f = torch.ones(2, 2).half(), torch.ones(2, 2, requires_grad=True)
     results = f.softmax(0), f.tanh(), h.mm(h), h.sigmoid(), h.exp()
     assert [x.dtype for x in results] == [F16, F16, F32, F32, F16]
 
 
 def matmul_dtype():
-    return (torch.ones(2, 2) @ torch.ones(2, 2)).dtype
+    return (torch.ones(2, 2, requires_grad=True) @ torch.ones(2, 2)).dtype
+
+
+DATA = torch.rand(2, 4, 4) * 2000
+HOST_MATHS = {
+    "matmul": lambda: DATA @ DATA,
+    "einsum": lambda: torch.einsum("bij,bkj->ik", DATA, DATA),
+    "conv": lambda: F.conv1d(DATA, DATA),
+    "cov": lambda: torch.cov(DATA[0]),
+    "grid": lambda: F.affine_grid(DATA[:, :2, :3], [2, 1, 5, 5], align_corners=True),
+    "attention": lambda: F.scaled_dot_product_attention(DATA, DATA, DATA),
+    "frozen": lambda: mlp().requires_grad_(False)(DATA.view(-1)[:30].view(5, 6)),
+}
+
+
+@pytest.mark.parametrize("name", HOST_MATHS)
+def test_plain_data_outside_the_model_stays_fp32(name):
+    expected = HOST_MATHS[name]()
+    model = initialize(mlp())
+    model(torch.ones(2, 6))
+    assert_identical(HOST_MATHS[name](), expected)
+
+
+def test_outside_the_model_16_bit_operands_gradients_and_torchs_own_blocks_narrow():
+    initialize(mlp())
+    x = torch.ones(2, 2)
+    assert [(x @ y).dtype for y in (x.half(), x.bfloat16(), nn.Parameter(x))] == [F16, BF16, F16]
+    with torch.autocast("cpu", BF16):
+        assert (x @ x).dtype == BF16
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_each_model_has_its_own_dtype_even_if_frozen(compiled):
+    models = [mlp().requires_grad_(False), mlp()]
+    for model, half in zip(models, (BF16, F16)):
+        initialize(model, half_dtype=half)
+    x = torch.randn(4, 6) * 1e6
+    run = torch.compile(models[0], backend="aot_eager", fullgraph=True) if compiled else models[0]
+    for way in (run, models[0].forward, models[0][0], copy.deepcopy(models[0])):
+        assert (way(x).dtype, way(x).isfinite().all()) == (BF16, True)
+    assert models[1](x).dtype == F16
+    with amp.disable_casts():
+        assert run(x).dtype == F32
+    torch._dynamo.reset()
+
+
+def test_a_models_matmuls_call_no_python(write_profile):
+    class Power(nn.Module):
+        def forward(self, x, count):
+            for _ in range(count):
+                x = x @ x
+            return x
+
+    def python_calls(count):
+        events = []
+        sys.setprofile(lambda frame, event, arg: events.append(event))
+        result = model(torch.eye(2), count)
+        sys.setprofile(None)
+        assert result.dtype == F16
+        return events.count("call")
+
+    model = initialize(Power(), profile=write_profile("extends: cpu\nwiden_half_matmul: false"))
+    assert python_calls(20) <= python_calls(1)
+
+
+def test_higher_order_ops_work_at_o1():
+    model, x = initialize(mlp()), torch.randn(4, 6)
+
+    def step(x):
+        return checkpoint(model[0], x, use_reentrant=False), x @ x.T
+
+    results = torch.compile(step, backend="aot_eager", fullgraph=True)(x)
+    assert [result.dtype for result in results] == [F16, F32]
+    torch._dynamo.reset()
+
+
+def test_a_model_at_o1_is_pickled_as_plain_torch():
+    assert b"apex_adapt" not in pickle.dumps(initialize(mlp()))
 
 
 def test_disable_casts_nests_survives_errors_and_is_per_thread():
@@ -184,7 +264,9 @@ def test_the_decorators_cast_only_while_o1_is_on(half):
     assert decorated[0](h, [f, d], k=i) == [half, half, *given[2:]]
     assert decorated[1](h, [f, d], k=i) == promoted(h, [f, d], k=i) == [F32, F32, *given[2:]]
     assert promoted(h, [h]) == [half, half]
-    assert amp.float_function(lambda x: x[None] @ x)(f).dtype == half  # casts stay on inside
+    assert (
+        amp.float_function(lambda x: x[None] @ x)(f.requires_grad_()).dtype == half
+    )  # casts stay on inside
     with amp.disable_casts():
         assert decorated[0](h, [f, d], k=i) == given
 

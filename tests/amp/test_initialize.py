@@ -191,7 +191,7 @@ def test_an_fp32_baseline_stays_fp32_beside_an_o1_model():
 
     del mixed
     initialize(mlp(), opt_level="O0")
-    assert (x @ x.T).dtype == F32
+    assert (x.requires_grad_() @ x.T).dtype == F32
 
 
 def test_an_optimizer_that_initialize_never_saw_joins_the_newest_call():
@@ -232,19 +232,25 @@ def test_reset_finds_shared_and_renamed_weights():
     assert {value.dtype for value in models[1].state_dict().values()} == {F32}
 
 
-def test_values_that_fp16_cannot_hold_are_named():
-    model = mlp()
+def test_a_layer_whose_weight_fp16_cannot_hold_stays_in_fp32():
+    model, x = nn.Sequential(nn.Linear(6, 4), nn.LayerNorm(4), nn.Linear(4, 3)), batch(0)[0]
     model[0].bias.data[0] = 1e5
-    with pytest.warns(UserWarning, match=r"0\.bias has values beyond float16's range"):
-        initialize(model, opt_level="O2")
+    expected = model(x)
+    initialize(model, opt_level="O2")
+    assert [layer.weight.dtype for layer in model] == [F32, F16, F16]
+    torch.testing.assert_close(model(x), expected, atol=5e-3, rtol=0)
 
 
-def test_two_half_dtypes_at_o1_warn():
-    first = Twins(half_dtype=BF16)
-    with pytest.warns(UserWarning, match="earlier run in torch.bfloat16"):
-        Twins()
-    first.iterate(0)
-    first.check()
+@pytest.mark.parametrize("opt_level", ["O1", "O2", "O3"])
+def test_a_bf16_model_stays_bf16_where_the_device_has_it(opt_level, write_profile):
+    def dtype(**options):
+        model = initialize(mlp().bfloat16(), opt_level=opt_level, **options)
+        result = model[0](batch(0)[0]).dtype
+        amp.reset()
+        return result
+
+    without = write_profile("extends: cpu\nsupports_bfloat16: false")
+    assert [dtype(), dtype(half_dtype=F16), dtype(profile=without)] == [BF16, F16, F16]
 
 
 def test_reset_restores_the_profile_and_torchs_own_autocast():

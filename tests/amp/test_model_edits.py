@@ -11,7 +11,6 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils import parametrize, prune
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from apex_adapt import amp
 from tests.training import (
@@ -318,36 +317,6 @@ def test_parameters_that_only_interleave_are_accepted():
     twins = Twins(make=make, opt_level="O2")
     twins.iterate(0, 1)
     twins.check()
-
-
-def by_torch(model):
-    average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.99))
-    return lambda: average.update_parameters(model)
-
-
-def through_data(model):
-    average = copy.deepcopy(model[3])
-    pairs = list(zip(average.parameters(), model[3].parameters()))
-    return lambda: [mean.data.lerp_(weight.data, 0.1) for mean, weight in pairs]
-
-
-@pytest.mark.parametrize("start", [by_torch, through_data])
-def test_an_average_kept_in_16_bit_parameters_warns_once(start):
-    model, optimizer = at_o2(mlp(), half_dtype="bf16")
-    update = start(model)
-    with pytest.warns(UserWarning, match="EMA or SWA") as seen:
-        [(train(model, optimizer, [step]), update()) for step in range(12)]
-    assert len(seen) == 1
-
-
-def test_a_snapshot_or_a_target_network_does_not_warn():
-    model, optimizer = at_o2(mlp())
-    untouched, target = copy.deepcopy(model), copy.deepcopy(model)
-    for step in range(8):
-        train(model, optimizer, [step])
-        target.load_state_dict(model.state_dict())
-        untouched(batch(0)[0])
-    assert_identical(list(target.parameters()), list(model.parameters()))
 
 
 def test_an_average_kept_through_state_dicts_follows_in_fp32():

@@ -281,6 +281,82 @@ def test_containers_keep_their_type_and_only_floats_are_cast(kind):
         assert [x.dtype for x in unpack(value)] == [torch.float32, torch.int64]
 
 
+class Towers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv1d(3, 3, 1), nn.GroupNorm(1, 3), nn.Linear(4, 4))
+        self.attention, self.rnn = nn.MultiheadAttention(4, 2), nn.LSTM(4, 4)
+        self.block = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+        self.projection = nn.Parameter(torch.randn(4, 4) / 2)
+
+    def forward(self, x):
+        return self.features(x)
+
+    def features(self, x):
+        return self.stem(x) @ self.projection
+
+    def project(self, batch):
+        return F.linear(batch["x"], self.projection)
+
+
+WAYS_IN = {
+    "method": lambda model, x: model.features(x),
+    "function": lambda model, x: model.project({"x": x}),
+    "submodule": lambda model, x: model.stem(x),
+    "slice": lambda model, x: model.stem[1:](x),
+    "keywords": lambda model, x: model.attention(query=x, key=x, value=x)[0],
+    "rnn": lambda model, x: model.rnn(x, hx=(x[:1], x[:1]))[0],
+    "block": lambda model, x: model.block(x),
+}
+
+
+@pytest.mark.parametrize("duplicate", [lambda x: x, copy.deepcopy])
+@pytest.mark.parametrize("way", WAYS_IN)
+@torch.no_grad()
+def test_every_method_and_submodule_takes_fp32(way, duplicate):
+    model, x = Towers().eval(), torch.randn(2, 3, 4)
+    expected, before = WAYS_IN[way](model, x), [set(vars(m)) for m in model.modules()]
+    initialize(model, opt_level="O2")
+    actual = WAYS_IN[way](duplicate(model), x)
+    torch.testing.assert_close(actual.float(), expected, atol=0.01, rtol=0)
+    amp.reset()
+    assert [set(vars(m)) for m in model.modules()] == before
+
+
+@levels
+def test_a_replica_runs_on_its_own_weights(opt_level):
+    model, x = initialize(Towers(), opt_level=opt_level), torch.randn(2, 3, 4)
+    for module, run in [(model, model.features), (model.stem[2], model.stem[2])]:
+        replica = module._replicate_for_data_parallel()
+        for name, param in module._parameters.items():
+            setattr(replica, name, torch.zeros_like(param))
+        assert run(x).any()
+        assert not replica(x).any()
+
+
+@levels
+def test_the_frames_after_a_graph_break_are_all_compiled(opt_level):
+    def layer(index):
+        scope = {"__name__": __name__}
+        exec(f"def forward(self, x): return x @ self.weight + {index}", scope)
+        return type("Layer", (nn.Linear,), {"forward": scope["forward"]})(2, 2)
+
+    class Broken(nn.ModuleList):
+        def forward(self, x):
+            for child in self:
+                torch._dynamo.graph_break()
+                x = child(x)
+            return x
+
+    graphs, x = [], torch.randn(3, 2)
+    model = initialize(Broken(map(layer, range(10))), opt_level=opt_level)
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
+    with torch.no_grad():
+        assert_identical(compiled(x), model(x))
+    assert sum("@" in graph.code or "matmul" in graph.code for graph in graphs) == 10
+    torch._dynamo.reset()
+
+
 def test_a_norm_that_upcasts_is_named_with_a_remedy_that_works():
     class Upcasting(nn.LayerNorm):
         def forward(self, x):

@@ -55,6 +55,18 @@ def assign(self, h):
     return h.add_(self.row)
 
 
+def regrown(self, h):
+    self.register_buffer("row", torch.arange(8.0).sin().to(self.row.dtype))
+    return h + self.row
+
+
+def added_to(self, h):
+    with torch.no_grad():
+        positions = self.square.index_select(0, torch.arange(4))
+    positions += h
+    return positions
+
+
 USES = {
     "add": add_row,
     "scale": lambda self, h: self.scalar * (1 - self.row) * h / self.row,
@@ -70,6 +82,10 @@ USES = {
     "double": lambda self, h: h * self.exact.type_as(h),
     "rotate": rotate,
     "assign": assign,
+    "regrown": regrown,
+    "added_to": added_to,
+    "dtype": lambda self, h: torch.ones(4, 8, dtype=self.row.dtype) @ self.first.weight + h,
+    "scatter": lambda self, h: h.scatter_add(0, torch.zeros(1, 8).long(), self.row[None]),
     "fused": lambda self, h: layers.fused_rms_norm_affine(h, self.row, (8,), 1e-5),
 }
 
@@ -106,12 +122,50 @@ def test_a_model_with_buffers_exports():
     )
 
 
-def test_activations_stay_in_16_bits_after_a_buffer_is_added():
-    seen = []
-    model = Buffered(lambda self, h: seen.append(h + self.row) or seen[-1])
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_sum_with_a_buffer_keeps_its_precision_at_any_batch_size(size):
+    class Detector(nn.Linear):
+        def forward(self, x):
+            return self.anchors + super().forward(x)
+
+    model, x = Detector(8, 4), torch.randn(size, 100, 8)
+    model.register_buffer("anchors", torch.rand(1, 100, 4) * 1333)
+    expected = model(x)
+    at_o2(model)
+    torch.testing.assert_close(model(x), expected, atol=0.05, rtol=0)
+
+
+def test_a_buffer_is_a_plain_tensor():
+    model = Buffered(add_row)
+    at_o2(model)
+    assert {type(x) for x in model.buffers()} == {torch.Tensor}
+    nn.init.constant_(model.row, 2.001)
+    torch._foreach_mul_([model.row, model.first.weight.data], 0.5)
+    assert_identical(model.row, torch.full((8,), 1.0005))
+
+
+def test_only_the_modules_that_need_the_rules_pay_for_them():
+    modes = {}
+    model = nn.Sequential(Buffered(add_row), nn.BatchNorm1d(2), nn.Linear(2, 2))
+    for name, module in model.named_modules():
+        module.register_forward_pre_hook(
+            lambda *_, name=name: modes.update({name: torch._C._len_torch_function_stack()})
+        )
     at_o2(model)
     model(torch.randn(4, 8))
-    assert (type(seen[0]), seen[0].dtype) == (torch.Tensor, BF16)
+    assert {name for name, count in modes.items() if count} == {"", "0", "0.last"}
+    with pytest.raises(RuntimeError, match="shapes"):
+        model(torch.randn(4, 7))
+    assert torch._C._len_torch_function_stack() == 0
+
+
+@pytest.mark.parametrize("norm", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_a_spectral_norm_works(norm):
+    model, x = norm(nn.Linear(8, 4)), torch.randn(3, 8)
+    oracle = copy.deepcopy(model)
+    at_o2(model)
+    for _ in range(3):
+        torch.testing.assert_close(model(x), oracle(x), atol=0.05, rtol=0)
 
 
 def test_a_layer_that_checks_dtypes_itself_gets_16_bits():
@@ -254,6 +308,56 @@ def test_a_module_that_shares_a_kept_weight_is_kept_too():
     at_o2(model, keep_fp32="2")
     assert (model[0].weight.dtype, model[1].weight.dtype) == (F32, BF16)
     torch.testing.assert_close(model(torch.arange(5)), expected, atol=0.05, rtol=0)
+
+
+class Declaring(nn.Module):
+    """Declares its fp32 parts as transformers does. `wo` returns more than fp16 holds."""
+
+    _keep_in_fp32_modules = ("wo",)
+    _keep_in_fp32_modules_strict = ("gain",)
+
+    def __init__(self):
+        super().__init__()
+        self.wi, self.wo, self.head = nn.Linear(6, 6), nn.Linear(6, 6), nn.Linear(6, 3)
+        self.norm, self.gain = nn.LayerNorm(6), nn.Parameter(torch.rand(6) + 1)
+        self.wo.weight.data *= 1e5
+
+    def forward(self, x):
+        return self.head(self.norm(x + self.wo(self.wi(x) * 30)) * self.gain)
+
+
+@pytest.mark.parametrize("opt_level", ["O1", "O2"])
+@pytest.mark.parametrize("start", [F32, BF16])
+def test_a_models_own_fp32_modules_are_honoured(opt_level, start):
+    model, x = nn.Sequential(Declaring()).to(start), batch(0)[0]
+    expected = copy.deepcopy(model).float()(x)
+    if (opt_level, start) == ("O1", BF16):
+        model[0].norm.float()
+    at_o2(model, F16, opt_level=opt_level)
+    assert {model[0].wo.weight.dtype, model[0].gain.dtype} == {F32}
+    torch.testing.assert_close(model(x).float(), expected, atol=0.01, rtol=0)
+
+
+def test_only_the_strict_declaration_holds_in_bf16():
+    model = Declaring()
+    at_o2(model, BF16)
+    assert [name for name, x in model.named_parameters() if x.dtype is F32] == ["gain"]
+
+
+@pytest.mark.parametrize("storage", [F32, BF16, F16, torch.float8_e4m3fn])
+def test_a_quantized_layers_codes_and_scales_keep_their_bytes(storage):
+    layer = nn.Linear(4, 4)
+    codes = torch.randint(256, (4, 16), dtype=torch.uint8)
+    layer.weight = nn.Parameter(codes.clone().view(storage), requires_grad=False)
+    layer.scales = nn.Parameter(torch.rand(4), requires_grad=False)
+    if storage.itemsize > 1:
+        layer.weight.quant_state = {}  # as bitsandbytes marks them
+    initialize(layer, opt_level="O2", half_dtype=F16)
+    assert (layer.scales.dtype, layer.bias.dtype) == (F32, F16)
+    saved = layer.state_dict()["weight"], copy.deepcopy(layer).weight
+    amp.reset()
+    for weight in (*saved, layer.weight):
+        assert_identical(weight.detach().view(torch.uint8), codes)
 
 
 class Denoiser(nn.Module):

@@ -1,0 +1,166 @@
+"""Everything that this package changes in torch for the whole process.
+
+Each patch says why it is needed, and by which releases of torch. None is applied on import, and
+`amp.reset()` undoes them. `apex-adapt run` has its own, in `compat/_redirect`.
+"""
+
+from __future__ import annotations
+
+import warnings
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache
+from typing import Any, Callable, Iterator, Mapping
+
+import torch
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.optim import swa_utils
+
+from .. import _torch
+
+Kernels = Mapping[Any, Callable[..., Any]]
+"""Python kernels, by the overload of the op that each is for."""
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+_all: list[Patch] = []
+
+
+class Patch:
+    """Made from a generator that changes torch, yields, and changes it back."""
+
+    def __init__(self, change: Callable[..., Iterator[None]]) -> None:
+        self.__doc__ = change.__doc__
+        self._change, self._applied = contextmanager(change), ExitStack()
+        _all.append(self)
+
+    def apply(self, *args: Any) -> None:
+        """Replaces any earlier application."""
+        self.undo()
+        self._applied.enter_context(self._change(*args))
+
+    def undo(self) -> None:
+        self._applied.close()
+
+
+def undo_all() -> None:
+    for patch in reversed(_all):
+        patch.undo()
+
+
+@Patch
+def autocast_rules(key: str, kernels: Kernels) -> Iterator[None]:
+    """At O1, on every release: each device's autocast lacks some of the rules that CUDA's has."""
+    with _registered(kernels, key):
+        yield
+
+
+BEFORE_AUTOCAST = "DeferredInit"
+"""A dispatch key that is tried before autocast's, and that torch has no use for."""
+
+
+@Patch
+def autocast_filter(kernels: Kernels) -> Iterator[None]:
+    """At O1, on every release: autocast cannot tell a model's matmul from a dataset's.
+
+    The kernels run only in a thread that switches `BEFORE_AUTOCAST` on.
+    """
+    _let_other_ops_pass()
+    with _registered(kernels, BEFORE_AUTOCAST):
+        yield
+
+
+@Patch
+def compiled_backward_without_autocast() -> Iterator[None]:
+    """At O1, from torch 2.8: the compiler would cast the backward of an fp32 region."""
+    with ExitStack() as stack:
+        if hasattr(_torch.functorch_config, "backward_pass_autocast"):
+            stack.enter_context(_replaced(_torch.functorch_config, "backward_pass_autocast", "off"))
+        yield
+
+
+@Patch
+def widened_matmuls(kernels: Kernels) -> Iterator[None]:
+    """On a CPU without 16-bit instructions, on every release: torch's emulation is very slow."""
+    with _registered(kernels, "BackendSelect", with_keyset=True):
+        yield
+
+
+@Patch
+def averaged_model(decorate: Decorator) -> Iterator[None]:
+    """At O2 and O3, on every release: `AveragedModel` refuses a model that is narrower than it."""
+    name = "_group_tensors_by_device_and_dtype"
+    with _replaced(swa_utils, name, decorate(getattr(swa_utils, name))):
+        yield
+
+
+@Patch
+def checkpoint_names(decorate: Decorator) -> Iterator[None]:
+    """With masters, on every release: distributed checkpoints cannot name an optimizer's tensors.
+
+    `get_state_dict` and `set_state_dict` look for them in the model, and have no hook for that.
+    """
+    from torch.distributed.checkpoint import state_dict
+
+    with ExitStack() as stack:
+        for name in ("_get_optim_state_dict", "_load_optim_state_dict"):
+            stack.enter_context(_replaced(state_dict, name, decorate(getattr(state_dict, name))))
+        yield
+
+
+@Patch
+def foreach_types(*classes: type) -> Iterator[None]:
+    """With masters, on every release: torch's multi-tensor paths take only the classes it lists."""
+    for listed in _torch.foreach_supported_types:
+        listed.extend(classes)
+    yield
+    for listed in _torch.foreach_supported_types:
+        listed[:] = [x for x in listed if x not in classes]
+
+
+@Patch
+def module_registrations(hook: Callable[..., None]) -> Iterator[None]:
+    """Under amp, on every release: only this shows that a model has been wrapped in DDP."""
+    with register_module_module_registration_hook(hook):
+        yield
+
+
+@contextmanager
+def marked_reads(kernels: Kernels) -> Iterator[None]:
+    """While profiling, on every release: a trace lacks the line that read a value on the host."""
+    with _registered(kernels, "BackendSelect", with_keyset=True):
+        yield
+
+
+@lru_cache(maxsize=None)
+def _let_other_ops_pass() -> Any:
+    """This is never undone, since a thread may still have the key on. It does nothing else."""
+    key, ops = torch._C._dispatch_key_parse(BEFORE_AUTOCAST), torch._ops
+    ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
+    for op in ops._higher_order_ops.values():
+        op.fallthrough(key)
+    library = torch._C._dispatch_library("IMPL", "_", BEFORE_AUTOCAST)
+    library.fallback_fallthrough()
+    return library  # The registration lasts as long as this object.
+
+
+@contextmanager
+def _registered(kernels: Kernels, key: str, with_keyset: bool = False) -> Iterator[None]:
+    library = torch.library.Library("aten", "IMPL")
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered")
+            for op, kernel in kernels.items():
+                library.impl(op, kernel, key, with_keyset=with_keyset)
+        yield
+    finally:
+        library._destroy()
+
+
+@contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
