@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from apex_adapt.dispatch import LayerOp, LayerOps, Objection
-from apex_adapt.dispatch._layer_contract import Kernel
+from apex_adapt.dispatch._layer_contract import Kernel, checking_its_tensors
 
 
 class NativeLayers(LayerOps):
@@ -22,18 +22,19 @@ class NativeLayers(LayerOps):
         if registered or self._kernels is None or op.name not in self._kernels.layer_ops:
             return registered
         results = [(name, "Optional[Tensor]") for name in op.results]
-        signature = self._kernels.Signature([*op.arguments.items(), *results])
+        signature = self._kernels.Signature([*op.arguments.items()], results)
+        name, shapes, has_one_result = op.name, op.shapes, len(results) == 1
 
         def run(*args: Any) -> Any:
-            output = op.shapes(*args)
-            values = (*args, output) if len(results) == 1 else (*args, *(output or ()))
+            output = shapes(*args)
+            values = (*args, output) if has_one_result else args + tuple(output or ())
             try:
-                self._launch_layer(op.name, args[0].device, signature, values)
+                self._launch_layer(name, args[0].device, signature, values)
             except self._kernels.Unsupported as reason:
                 raise Objection(str(reason)) from None
             return output
 
-        return run
+        return checking_its_tensors(run)
 
     def _launch_layer(self, op: str, device: torch.device, *call: Any) -> None:
         """Calls the extension's function of that name, with the place to run it put first."""

@@ -1,15 +1,17 @@
-// Turns the Python arguments and results of a layer op into a Call. Tensors are read through their
-// Python attributes, so no torch header is needed.
+// Turns the Python arguments and results of a layer op into a Call. Tensors are read through DLPack
+// or, with an older torch, through their Python attributes, so no torch header is needed.
 #pragma once
 
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <set>
 #include <string>
 #include <vector>
 
 #include "csrc_common/call.h"
+#include "csrc_common/dlpack.h"
 
 namespace apex_adapt {
 
@@ -23,22 +25,35 @@ struct Unsupported : std::runtime_error {
 // The names and the types, as a schema spells them, of an op's arguments and then of its results.
 class Signature {
  public:
-  explicit Signature(const std::vector<std::pair<std::string, std::string>>& parameters) {
+  using Names = std::vector<std::pair<std::string, std::string>>;
+
+  Signature(const Names& arguments, const Names& results) : first_result_(arguments.size()) {
     const py::module_ torch = py::module_::import("torch");
     for (const char* name : {"float32", "float16", "bfloat16", "bool", "int32", "int64"}) {
       dtypes_.push_back(torch.attr(name));
     }
-    for (const auto& [name, type] : parameters) parameters_.push_back({name, kind_of(type)});
+    for (const Names& names : {arguments, results}) {
+      for (const auto& [name, type] : names) parameters_.push_back({name, kind_of(type)});
+    }
+    tensor_type_ = torch.attr("Tensor");
+    if (py::hasattr(tensor_type_, "__dlpack_c_exchange_api__")) {
+      const py::object found = tensor_type_.attr("__dlpack_c_exchange_api__");
+      if (py::isinstance<py::capsule>(found)) api_ = py::capsule(found).get_pointer<dlpack::Api>();
+      if (api_ && (api_->major != 1 || !api_->view_of)) api_ = nullptr;
+    }
   }
 
   void run(const LayerKernel& kernel, Place place, const py::tuple& values) const {
     require(values.size() == parameters_.size(), "%s takes %zu arguments and results, not %zu",
             kernel.op, parameters_.size(), values.size());
-    const py::object first = values[0], device = first.attr(device_);
+    First first{PyTuple_GET_ITEM(values.ptr(), 0)};
     std::vector<Argument> arguments(values.size());
-    for (size_t i = 0; i < values.size(); ++i)
-      read(parameters_[i], values[i], device, arguments[i]);
-    const TorchCall call(arguments, place, first, dtypes_[0]);
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      const py::handle value = PyTuple_GET_ITEM(values.ptr(), i);
+      read(parameters_[i], value, first, arguments[i]);
+      if (i < first_result_ && arguments[i].is_given()) require_stored(value, arguments[i]);
+    }
+    const TorchCall call(arguments, place, first.tensor, dtypes_[0]);
     // A launch blocks while a GPU's queue is full, and other threads should not wait with it.
     const py::gil_scoped_release without_gil;
     kernel.run(call);
@@ -50,6 +65,12 @@ class Signature {
   struct Parameter {
     std::string name;
     Kind kind;
+  };
+
+  // The first argument, on whose device all must be.
+  struct First {
+    py::handle tensor;
+    int32_t device_type = -1, device_id = -1;
   };
 
   // Its scratch memory comes from torch's allocator, which orders any reuse by the stream.
@@ -77,7 +98,7 @@ class Signature {
     return type == "str" ? Kind::text : Kind::other;
   }
 
-  void read(const Parameter& parameter, py::handle value, py::handle device, Argument& to) const {
+  void read(const Parameter& parameter, py::handle value, First& first, Argument& to) const {
     to.name = parameter.name.c_str();
     switch (parameter.kind) {
       case Kind::number:
@@ -94,13 +115,56 @@ class Signature {
         if (value.is_none()) return;
         [[fallthrough]];
       case Kind::tensor:
-        return read_tensor(value, device, to);
+        if (!read_view(value, first, to)) read_attributes(value, first.tensor.attr(device_), to);
+        return;
       case Kind::other:
         return;
     }
   }
 
-  void read_tensor(py::handle tensor, py::handle device, Argument& to) const {
+  // The quick way. It leaves whatever is unusual to `read_attributes`, which says what is wrong.
+  bool read_view(py::handle tensor, First& first, Argument& to) const {
+    using namespace dlpack;
+    static constexpr uint32_t kDtypes[] = {dtype(kFloat, 32), dtype(kFloat, 16), dtype(kBfloat, 16),
+                                           dtype(kBool, 8),   dtype(kInt, 32),   dtype(kInt, 64)};
+    auto* tensor_type = reinterpret_cast<PyTypeObject*>(tensor_type_.ptr());
+    View view;
+    if (!api_ || !PyObject_TypeCheck(tensor.ptr(), tensor_type)) return false;
+    if (api_->view_of(tensor.ptr(), &view) != 0) return PyErr_Clear(), false;
+    if (tensor.is(first.tensor)) first = {tensor, view.device_type, view.device_id};
+    const uint32_t* known = std::find(std::begin(kDtypes), std::end(kDtypes), view.dtype);
+    const bool is_beside =
+        view.device_type == first.device_type && view.device_id == first.device_id;
+    if (known == std::end(kDtypes) || !is_beside || view.ndim > Argument::kMaxRank) return false;
+    if (view.ndim && !view.strides) return false;
+    to.element = static_cast<Element>(known - kDtypes + 1);
+    to.rank = view.ndim;
+    std::copy_n(view.shape, view.ndim, to.sizes);
+    std::copy_n(view.strides, view.ndim, to.strides);
+    to.data = static_cast<char*>(view.data) + view.byte_offset;
+    return true;
+  }
+
+  // FSDP and offloading leave tensors whose storage is too short, and autograd some that have none,
+  // or whose memory holds the negatives of their values.
+  void require_stored(py::handle tensor, const Argument& x) const {
+    static constexpr int kBytes[] = {0, 4, 2, 2, 1, 4, 8};  // in the order of Element
+    if (x.numel() == 0) return;
+    int64_t span = 1 + call_method(tensor, storage_offset_).cast<int64_t>();
+    for (int i = 0; i < x.rank; ++i) span += (x.sizes[i] - 1) * x.strides[i];
+    const int64_t held =
+        call_method(call_method(tensor, untyped_storage_), nbytes_).cast<int64_t>();
+    const bool fits = x.data && span * kBytes[static_cast<int>(x.element)] <= held;
+    require(fits && !call_method(tensor, is_neg_).cast<bool>(), "%s is not in memory", x.name);
+  }
+
+  static py::object call_method(py::handle object, py::handle name) {
+    PyObject* result = PyObject_CallMethodObjArgs(object.ptr(), name.ptr(), nullptr);
+    if (!result) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(result);
+  }
+
+  void read_attributes(py::handle tensor, const py::object& device, Argument& to) const {
     const py::object dtype = tensor.attr(dtype_), place = tensor.attr(device_);
     for (size_t i = 0; i < dtypes_.size(); ++i) {
       if (dtype.is(dtypes_[i])) to.element = static_cast<Element>(i + 1);
@@ -125,9 +189,14 @@ class Signature {
   }
 
   std::vector<Parameter> parameters_;
+  size_t first_result_;
+  const dlpack::Api* api_ = nullptr;
+  py::object tensor_type_;
   std::vector<py::object> dtypes_;  // in the order of Element
   py::object dtype_ = interned("dtype"), device_ = interned("device"), shape_ = interned("shape");
   py::object stride_ = interned("stride"), data_ptr_ = interned("data_ptr");
+  py::object storage_offset_ = interned("storage_offset"), is_neg_ = interned("is_neg");
+  py::object untyped_storage_ = interned("untyped_storage"), nbytes_ = interned("nbytes");
 };
 
 // Gives the module the function `bound_for(op)` under the name of each op that has a kernel.
@@ -135,7 +204,7 @@ template <class Binder>
 void bind_layers(py::module_& module, Binder bound_for) {
   py::register_local_exception<Unsupported>(module, "Unsupported");
   py::class_<Signature>(module, "Signature", py::module_local())
-      .def(py::init<const std::vector<std::pair<std::string, std::string>>&>());
+      .def(py::init<const Signature::Names&, const Signature::Names&>());
   std::set<std::string> ops;
   for (const LayerKernel* kernel = layer_kernels(); kernel; kernel = kernel->next) {
     if (ops.insert(kernel->op).second) module.def(kernel->op, bound_for(kernel->op));

@@ -33,6 +33,15 @@ class Objection(Exception):
     """
 
 
+def checking_its_tensors(kernel: _Function) -> _Function:
+    """Marks a kernel that raises ValueError for a tensor that breaks the conventions.
+
+    It is then first tried on the arguments as they come, which saves the host a pass over them.
+    """
+    vars(kernel)["checks_its_tensors"] = True
+    return kernel
+
+
 def rotary_strides(shape: Sequence[int], batch_first: bool) -> tuple[int, int, int, int]:
     """Those of `rotary`'s result: contiguous or, if `batch_first`, so with batch before tokens."""
     tokens, batch, heads, channels = shape
@@ -50,6 +59,7 @@ class LayerOp:
     written: Sequence[str]
     results: Sequence[str]
     shapes: Kernel
+    prepare: Kernel  # returns the arguments as the conventions promise them, or raises
     reference: Kernel
     composition: Kernel | None
     flops: int | None

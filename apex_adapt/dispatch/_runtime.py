@@ -40,7 +40,7 @@ class Runtime:
         self._fallbacks: dict[str, set[str]] = defaultdict(set)
         self._for_device_type: dict[str, Runtime] = {}
         self._backends: dict[tuple[str, torch.device], Backend] = {}
-        self._layer_kernels: dict[tuple[str, torch.device], tuple[Backend, Kernel]] = {}
+        self._layer_kernels: dict[tuple[str, torch.device], tuple[Backend, Kernel, bool]] = {}
         self._least_sizes: dict[tuple[str, torch.device, torch.dtype], float] = {}
 
         misfit = misfit_of(profile)
@@ -89,20 +89,28 @@ class Runtime:
         key = (op.name, args[0].device)
         if key not in self._layer_kernels:
             self._layer_kernels[key] = self._layer_kernel(op, args[0].device)
-        backend, kernel = self._layer_kernels[key]
+        backend, kernel, may_try = self._layer_kernels[key]
+        if may_try and "run_layer" not in backend.__dict__:  # where the profiler would intercept it
+            try:
+                return kernel(*args)
+            except (ValueError, Objection):
+                pass  # The careful way below mends what it can, and raises the rest again.
+        args = op.prepare(*args)
         try:
             return backend.run_layer(op, kernel, args)
         except Objection as objection:
             reason = self._blame(op, args[0].device, str(objection))
         return self.fall_back(op.family, reason).run_layer(op, op.composition or op.reference, args)
 
-    def _layer_kernel(self, op: LayerOp, device: torch.device) -> tuple[Backend, Kernel]:
+    def _layer_kernel(self, op: LayerOp, device: torch.device) -> tuple[Backend, Kernel, bool]:
+        """The last is whether the kernel may be tried on arguments that were not prepared."""
         backend = self.backend_for(op.family, device)
         kernel = implementation(backend, op)
         if kernel is None:
             reason = self._blame(op, device, f"does not implement {op.name}")
-            return self.fall_back(op.family, reason), op.reference
-        return backend, kernel
+            return self.fall_back(op.family, reason), op.reference, False
+        checks = getattr(kernel, "checks_its_tensors", False)
+        return backend, kernel, checks and not op.written and not overrides(backend, "run_layer")
 
     def _blame(self, op: LayerOp, device: torch.device, objection: str) -> str:
         name, _ = self.on(device)._choose(op.family, device, None)

@@ -7,6 +7,7 @@ or intercepts ops is shown the one that is registered with `torch.library`.
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
@@ -44,8 +45,8 @@ def declare(
         shapes: Returns uninitialized results, for tracers and for compiled kernels to fill.
         flops: For the profiler, per element of the largest argument.
         matmul: For the profiler, returns the (M, N, K) of an op that is a matrix product.
-        arrange: Returns the arguments as a backend takes them. By default it makes every tensor
-            contiguous.
+        arrange: Returns the arguments with the strides that a backend takes. By default it makes
+            every tensor contiguous.
         composition: Serves the op from other ops, on any backend that has nothing better. That is
             no fallback. Without `flops` or `matmul`, the profiler shows those other ops instead.
     """
@@ -53,33 +54,47 @@ def declare(
     def decorate(reference: Kernel) -> Op:
         name = _LIBRARY.define(schema)
         parsed = getattr(torch.ops.apex_adapt, name).default._schema
+        arguments = {arg.name: str(arg.real_type) for arg in parsed.arguments}
+        tensors = [argument for argument, kind in arguments.items() if "Tensor" in kind]
+        arranged = arrange or partial(_all_contiguous, len(tensors))
         declaration = LayerOp(
             name,
-            arguments={arg.name: str(arg.real_type) for arg in parsed.arguments},
+            arguments=arguments,
             defaults={a.name: a.default_value for a in parsed.arguments if a.has_default_value()},
             written=[a.name for a in parsed.arguments if a.alias_info and a.alias_info.is_write],
             results=[result.name for result in parsed.returns],
             shapes=shapes,
+            prepare=partial(_prepare, tensors, arranged),
             reference=reference,
             composition=composition,
             flops=flops,
             matmul=matmul,
         )
         add_layer_op(declaration)
-        return Op(declaration, arrange)
+        return Op(declaration, len(tensors), arranged)
 
     return decorate
+
+
+def _prepare(names: Sequence[str], arrange: Kernel, *args: Any) -> Sequence[Any]:
+    for name, tensor in zip(names, args):
+        if tensor is not None:
+            check_memory(name, tensor)
+    return arrange(*args)
+
+
+def _all_contiguous(count: int, *args: Any) -> tuple[Any, ...]:
+    return (*map(contiguous, args[:count]), *args[count:])
 
 
 class Op:
     """A declared op. Call it with all the arguments of its schema, by position."""
 
-    def __init__(self, declaration: LayerOp, arrange: Callable[..., Sequence[Any]] | None) -> None:
+    def __init__(self, declaration: LayerOp, tensor_count: int, arrange: Kernel) -> None:
         self._declaration = declaration
         self._registered = getattr(torch.ops.apex_adapt, declaration.name).default
-        self._tensors = [name for name, kind in declaration.arguments.items() if "Tensor" in kind]
-        self._count = len(self._tensors)
-        self._arrange = arrange or self._all_contiguous
+        self._count = tensor_count
+        self._arrange = arrange
         self._apply: Callable[..., Any] | None = None
         _LIBRARY.impl(declaration.name, self._completed(self._run), "CompositeExplicitAutograd")
         shapes = self._completed(declaration.shapes)
@@ -93,18 +108,21 @@ class Op:
         `save(ctx, inputs, output)` is its `setup_context`. `backward(ctx, *gradients)` gets None
         for a gradient of zeros. It returns a tuple, and may leave out the Nones at the end.
         """
+        declaration = self._declaration
 
         def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
             ctx.set_materialize_grads(False)
             save(ctx, inputs, output)
 
         def forward(ctx: Any, *inputs: Any) -> Any:
-            output = self._run(*inputs)
-            setup_context(ctx, inputs, output)
+            output = runtime().run_layer(declaration, inputs)
+            ctx.set_materialize_grads(False)
+            save(ctx, inputs, output)
             return output
 
         def padded_backward(ctx: Any, *gradients: Tensor | None) -> Any:
-            leading = backward(ctx, *gradients) if any(g is not None for g in gradients) else ()
+            is_given = gradients[0] is not None or any(g is not None for g in gradients)
+            leading = backward(ctx, *gradients) if is_given else ()
             return (*leading, *[None] * (len(ctx.needs_input_grad) - len(leading)))
 
         torch.library.register_autograd(
@@ -119,14 +137,16 @@ class Op:
     def __call__(self, *args: Any) -> Any:
         if torch.compiler.is_compiling():
             return self._registered(*args)
-        plain, wants_grad = True, False
+        plain, wants_grad, has_grad_mode = True, False, torch.is_grad_enabled()
         for tensor in args[: self._count]:
             if tensor is not None:
-                plain = plain and type(tensor) in PLAIN_TYPES
-                wants_grad = wants_grad or tensor.requires_grad
-        wants_grad = wants_grad and torch.is_grad_enabled()
+                if type(tensor) not in PLAIN_TYPES:
+                    plain = False
+                if has_grad_mode and not wants_grad:
+                    wants_grad = tensor.requires_grad
 
-        if wants_grad and self._apply is None:
+        apply = self._apply
+        if wants_grad and apply is None:
             return self._in_plain_torch("its gradient is being differentiated", args)
         if is_transformed(args[0]):
             return self._in_plain_torch("a transform or a tracer needs torch's own ops", args)
@@ -136,24 +156,20 @@ class Op:
             if isinstance(args[0], _torch.FakeTensor):
                 return self._registered(*args)
             return self._in_plain_torch("a tensor subclass has no memory for a kernel", args)
-        return self._apply(*args) if wants_grad and self._apply else self._run(*args)
+        if wants_grad and apply is not None:
+            return apply(*args)
+        return runtime().run_layer(self._declaration, args)
 
     def reference(self, *args: Any) -> Any:
         """The op in plain torch."""
         return self._declaration.reference(*args)
 
     def _run(self, *args: Any) -> Any:
-        for name, tensor in zip(self._tensors, args):
-            if tensor is not None:
-                check_memory(name, tensor)
-        return runtime().run_layer(self._declaration, self._arrange(*args))
+        return runtime().run_layer(self._declaration, args)
 
     def _in_plain_torch(self, reason: str, args: Sequence[Any]) -> Any:
         fall_back(self._declaration.family, args[0].device, reason)
         return self.reference(*self._arrange(*args))
-
-    def _all_contiguous(self, *args: Any) -> tuple[Any, ...]:
-        return (*map(contiguous, args[: self._count]), *args[self._count :])
 
     def _completed(self, function: Kernel) -> Kernel:
         """torch's dispatcher leaves out the last arguments where they have their defaults."""
@@ -195,8 +211,9 @@ def leaves_to_torch(op: str, layer: str, x: Tensor) -> bool:
     """Whether torch's own ops would be faster, given that every other tensor has x's dtype."""
     if torch.compiler.is_compiling() or type(x) not in PLAIN_TYPES or x.is_meta:
         return False
-    recast = x.dtype is not torch.float32 and autocast_dtype(x) is not None
-    return not recast and runtime().leaves_to_torch(op, layer, x)
+    if x.dtype is not torch.float32 and autocast_dtype(x) is not None:
+        return False
+    return runtime().leaves_to_torch(op, layer, x)
 
 
 def contiguous(x: Tensor | None) -> Tensor | None:
@@ -225,7 +242,7 @@ def empty_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 def empty_statistic(x: Tensor) -> Tensor:
     """One number per row of x."""
-    dtype = torch.promote_types(x.dtype, torch.float32)
+    dtype = torch.float64 if x.dtype is torch.float64 else torch.float32
     return x.new_empty(x.numel() // x.shape[-1], dtype=dtype)
 
 

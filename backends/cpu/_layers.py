@@ -13,6 +13,8 @@ from apex_adapt.dispatch._layer_contract import Kernel
 
 from .._native_layers import NativeLayers
 
+_CPU = torch.device("cpu")  # Comparing with it is quicker than reading a device's type.
+
 
 class CpuLayers(NativeLayers):
     instruction_set: str
@@ -26,7 +28,7 @@ class CpuLayers(NativeLayers):
         return partial(_rotate_by_tables, kernel) if kernel and op.name == "rotary" else kernel
 
     def _launch_layer(self, op: str, device: torch.device, *call: Any) -> None:
-        if device.type != "cpu":
+        if device != _CPU and device.type != "cpu":
             raise ValueError(f"the CPU backend cannot run {op} on tensors on {device}")
         getattr(self._kernels, op)(self.instruction_set, torch.get_num_threads(), *call)
 

@@ -13,9 +13,9 @@ from torch.nn import functional as F
 
 from ...amp._precise import is_precise, plain, precise
 from .._gated import gated
-from ._guards import Guards, Proofs, Unproven
+from ._guards import Guards, Unproven, member
 from ._sandbox import Seen
-from ._swap import Fused, Swap, may_fuse, note_unfused
+from ._swap import Fused, Swap, is_traced, may_fuse, note_unfused
 from ._trial import Traced, Trial, agree, argument_names, in_both_modes, trial_conditions
 
 _NAMED_AS_AN_MLP = re.compile("mlp|feed_?forward|ffn|glu|gated", re.IGNORECASE)
@@ -82,16 +82,18 @@ class _Step(NamedTuple):
 class GatedMLP(Fused):
     """Calls its projections as modules, so adapters, quantization and hooks on them all apply."""
 
+    _is_for_tracers = False
+
     def _fused_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         values = [*args, *kwargs.values()]
         if len(values) != 1 or not may_fuse("gated", values[0]):
             return self._own_forward(*args, **kwargs)
-        steps = Proofs.of(self).outcome(self, self.training, _prove_mlp, self, self._original)
+        steps = self._proofs.outcome(self, self.training, _prove_mlp, self, self._original)
         if isinstance(steps, str):
             note_unfused("gated", values[0], f"{type(self).__name__}, which {steps},")
             return self._own_forward(*args, **kwargs)
         for action, inputs in steps:
-            run = getattr(self, action) if isinstance(action, str) else action.apply
+            run = member(self, action) if isinstance(action, str) else action.apply
             values.append(run(*[values[index] for index in inputs]))
         return values[-1]
 
@@ -107,10 +109,10 @@ class GatedExperts(Fused):
 
     def _gate_for(self: Any, width: int, like: Tensor) -> Gate | None:
         """What the model's own gate computes of so many features, if a call on `like` may fuse."""
-        if not may_fuse("gated", like):
+        if is_traced() or not may_fuse("gated", like):
             return None
         key = (width, self.training)
-        gate = Proofs.of(self).outcome(self, key, _prove_experts, self, self._original, width)
+        gate = self._proofs.outcome(self, key, _prove_experts, self, self._original, width)
         if isinstance(gate, Gate):
             return gate
         note_unfused("gated", like, f"{type(self).__name__}, which {gate},")

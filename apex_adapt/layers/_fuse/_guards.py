@@ -6,7 +6,6 @@ from types import BuiltinMethodType, MethodType
 from typing import Any, Callable, Dict, Hashable, Tuple, TypeVar
 
 import torch
-from torch import nn
 
 _Result = TypeVar("_Result")
 
@@ -29,7 +28,9 @@ class Guards:
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
         self.parts: dict[str, Guards] = {}
-        self.elsewhere: list[tuple[Any, Guards]] = []  # other objects, such as a file's globals
+        self.elsewhere: list[
+            tuple[Any, str, Any]
+        ] = []  # of other objects, such as a file's globals
 
     def hold(self, owner: Any) -> bool:
         for name, then in self.values.items():
@@ -37,12 +38,24 @@ class Guards:
             if now is not then and not _equal(now, then):
                 return False
         for name, guards in self.parts.items():
-            if not guards.hold(getattr(owner, name, None)):
+            if not guards.hold(member(owner, name)):
                 return False
-        for other, guards in self.elsewhere:  # noqa: SIM110 (`all` takes twice as long)
-            if not guards.hold(other):
+        for other, name, then in self.elsewhere:
+            now = getattr(other, name, ABSENT)
+            if now is not then and not _equal(now, then):
                 return False
         return True
+
+
+def member(owner: Any, name: str) -> Any:
+    """`getattr`, which for a module's parameter or submodule first makes and drops an error."""
+    attributes = getattr(owner, "__dict__", ())
+    if name not in attributes and "_modules" in attributes:
+        if name in attributes["_parameters"]:
+            return attributes["_parameters"][name]
+        if name in attributes["_modules"]:
+            return attributes["_modules"][name]
+    return getattr(owner, name, None)
 
 
 def _equal(now: Any, then: Any) -> bool:
@@ -54,13 +67,6 @@ class Proofs(Dict[Hashable, Tuple[Guards, Any]]):
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(self), ()
-
-    @classmethod
-    def of(cls, module: nn.Module) -> Proofs:
-        attributes = vars(module)
-        if "_proofs" not in attributes:
-            attributes["_proofs"] = cls()
-        return attributes["_proofs"]
 
     def outcome(
         self, owner: Any, kind: Hashable, prove: Callable[..., _Result], *args: Any

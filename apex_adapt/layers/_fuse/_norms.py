@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from .._arguments import autocast_state
 from .._norm import normalize, normalize_rows
 from .._norm_modules import FusedLayerNorm, FusedRMSNorm
-from ._guards import Guards, Proofs, Unproven
+from ._guards import Guards, Unproven, member
 from ._sandbox import Failed
 from ._swap import Fused, Swap, may_fuse, note_unfused
 from ._trial import Traced, Trial, agree, argument_names, in_both_modes, trial_conditions
@@ -39,6 +39,8 @@ def find_norm(module: nn.Module) -> list[Swap]:
 
 
 class _FusedNorm(Fused):
+    _is_for_tracers = False
+
     def _fused_forward(self, *args: Any, **kwargs: Any) -> Any:
         given = (*args, *kwargs.values()) if kwargs else args
         if len(given) == 1 and may_fuse("norm", given[0]):
@@ -111,7 +113,7 @@ class WrittenNorm(_FusedNorm):
     _axes = (-1, 1)
 
     def _normalize(self: Any, x: Tensor) -> Tensor:
-        shape, proofs, reasons = x.shape, Proofs.of(self), []
+        shape, proofs, reasons = x.shape, self._proofs, []
         kind = (len(shape), x.dtype, x.device, autocast_state(x), self.training)
         for axis in self._axes if len(shape) > 2 else (-1,)[: len(shape)]:
             key = (axis, shape[axis], kind)
@@ -124,8 +126,8 @@ class WrittenNorm(_FusedNorm):
 
     def _by_form(self, form: Form, x: Tensor, axis: int) -> Tensor:
         centered, offset, eps, weight_name, bias_name, dtype, contiguous = form
-        weight = getattr(self, weight_name) if weight_name else None
-        bias = getattr(self, bias_name) if bias_name else None
+        weight = member(self, weight_name) if weight_name else None
+        bias = member(self, bias_name) if bias_name else None
         rows = x if axis == -1 else x.movedim(axis, -1)
         y = normalize_rows(rows, weight, bias, eps, centered, False, dtype, offset)
         if axis == -1:

@@ -30,12 +30,11 @@ _OPTIONS = (int, type(None))
 
 class RotaryAttention(Fused):
     _part = "rotary"
+    _is_for_tracers = False
 
     def _fused_forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():  # the compiler reads the file's globals, and fuses too
-            return self._own_forward(*args, **kwargs)
         own = self._original.forward
-        rebuilt = Proofs.of(self).outcome(self, own, lambda _: _with_fused_rotary(own))
+        rebuilt = self._proofs.outcome(self, own, lambda _: _with_fused_rotary(own))
         if isinstance(rebuilt, str):
             raise RuntimeError(f"{type(self).__name__} now {rebuilt}; call unfuse_layers first")
         forward, scope = rebuilt

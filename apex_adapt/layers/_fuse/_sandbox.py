@@ -38,11 +38,14 @@ class Failed(Unproven):
 
 
 class Seen(NamedTuple):
-    """A real object, with the name by which the code reached it and what it has read of it."""
+    """A real object, and the name by which the code reached it.
+
+    The module and its parts have `guards` of their own. Any other object must stay the same one.
+    """
 
     real: Any
     name: str
-    guards: Guards
+    guards: Guards | None
 
 
 class Sandbox:
@@ -53,6 +56,7 @@ class Sandbox:
         self._seen: dict[int, Seen] = {}  # by the id of each stand-in
         self._stand_ins: dict[int, Any] = {}  # by the id of each real object that is no part
         self._kept: list[Any] = []  # so that no id is used twice
+        self._guarded: set[tuple[int, str]] = set()
         self._lists: list[tuple[list[Any], list[Any]]] = []
         self._refusal: Unproven | None = None
 
@@ -89,8 +93,7 @@ class Sandbox:
             self._lists.append((list(value), value))
             return self._lists[-1][0]
         if id(value) not in self._stand_ins:
-            seen = Seen(value, name, Guards())
-            self._stand_ins[id(value)] = self._new_stand_in(seen)
+            self._stand_ins[id(value)] = self._new_stand_in(Seen(value, name, None))
         return self._stand_ins[id(value)]
 
     def read(self, owner: Seen, name: str, label: str | None = None) -> Any:
@@ -100,18 +103,25 @@ class Sandbox:
             return self.see(computed.fget, label)(self._new_stand_in(owner))
         value = getattr(real, name, ABSENT)
         if isinstance(value, MethodType) and value.__self__ is real:
-            self._part(owner, name).values["__func__"] = value.__func__
+            if owner.guards is None:
+                self.guard(owner, name, value)
+            else:
+                owner.guards.parts.setdefault(name, Guards()).values["__func__"] = value.__func__
             return partial(self.see(value.__func__, label), self._new_stand_in(owner))
-        if isinstance(real, nn.Module) and isinstance(value, (nn.Module, Tensor)):
-            return self._new_stand_in(Seen(value, label, self._part(owner, name)))
+        if owner.guards is not None and isinstance(value, (nn.Module, Tensor)):
+            part = owner.guards.parts.setdefault(name, Guards())
+            return self._new_stand_in(Seen(value, label, part))
         self.guard(owner, name, copy.copy(value) if type(value) is list else value)
         if value is ABSENT:
             raise AttributeError(f"there is no {label}")
         return self.see(value, label)
 
     def guard(self, owner: Seen, name: str, value: Any) -> None:
-        self._watch(owner)
-        owner.guards.values[name] = value
+        if owner.guards is not None:
+            owner.guards.values[name] = value
+        elif (id(owner.real), name) not in self._guarded:
+            self._guarded.add((id(owner.real), name))
+            self.guards.elsewhere.append((owner.real, name, value))
 
     def call(self, callee: Seen, /, *args: Any, **kwargs: Any) -> Any:
         real = callee.real
@@ -153,15 +163,6 @@ class Sandbox:
         self._kept.append(stand_in)
         return stand_in
 
-    def _part(self, owner: Seen, name: str) -> Guards:
-        self._watch(owner)
-        return owner.guards.parts.setdefault(name, Guards())
-
-    def _watch(self, owner: Seen) -> None:
-        is_new = not (owner.guards.values or owner.guards.parts)
-        if is_new and id(owner.real) in self._stand_ins:
-            self.guards.elsewhere.append((owner.real, owner.guards))
-
     def _call_module(self, module: Seen, args: Any, kwargs: Any) -> Any:
         self.guard(module, "__class__", type(module.real))
         for name in _HOOKS:
@@ -198,7 +199,7 @@ class Sandbox:
 
     def _globals_of(self, function: FunctionType) -> Seen:
         """As the attributes of an object, so that they are guarded like any others."""
-        for other, _ in self.guards.elsewhere:
+        for other, _, _ in self.guards.elsewhere:
             if isinstance(other, _Namespace) and vars(other) is function.__globals__:
                 return self._seen_as(other)
         namespace = _Namespace()

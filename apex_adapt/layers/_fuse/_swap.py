@@ -6,7 +6,7 @@ and code that picks modules by `isinstance` or by class name still finds it.
 
 from __future__ import annotations
 
-from functools import lru_cache, wraps
+from functools import cached_property, lru_cache, wraps
 from types import MethodType
 from typing import Any, Callable, ClassVar, Mapping, NamedTuple
 
@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from ... import _torch
 from ...amp._forward import inner_forward
-from .._arguments import PLAIN_TYPES, is_transformed
+from .._arguments import PLAIN_TYPES
 from .._op import fall_back
-from ._guards import Unproven
+from ._guards import Proofs, Unproven
 
 
 class Fused:
@@ -28,6 +28,9 @@ class Fused:
 
     _facts: ClassVar[tuple[str, ...]] = ()
     """The attributes in which the module keeps what its trial found."""
+
+    _is_for_tracers: ClassVar[bool] = True
+    """Whether the compiler gets the fused form, or else the model's code, to fuse by itself."""
 
     _original: ClassVar[Any]
 
@@ -43,6 +46,10 @@ class Fused:
     def __repr__(self) -> str:
         """The only place where the name differs: libraries look models up by `_get_name`."""
         return f"Fused{super().__repr__()}"
+
+    @cached_property
+    def _proofs(self) -> Proofs:
+        return Proofs()
 
     def _fused_forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._own_forward(*args, **kwargs)
@@ -100,18 +107,15 @@ def is_ordinary(x: Any) -> bool:
     return (type(x) in PLAIN_TYPES and not x.is_nested) or isinstance(x, _torch.FakeTensor)
 
 
+def is_traced() -> bool:
+    return torch.compiler.is_compiling() or _torch.is_jit_tracing()
+
+
 def may_fuse(op: str, x: Any) -> bool:
-    """Whether a call on `x` may use a kernel. The compiler gets the model's code, and fuses it."""
-    if torch.compiler.is_compiling():
-        return False
-    if not is_ordinary(x):
-        note_unfused(op, x, "a nested or subclassed tensor")
-        return False
-    if is_transformed(x):
-        if not torch.onnx.is_in_onnx_export():
-            note_unfused(op, x, "a transform or a tracer")
-        return False
-    return True
+    if is_ordinary(x):
+        return True
+    note_unfused(op, x, "a nested or subclassed tensor")
+    return False
 
 
 def note_unfused(op: str, x: Any, reason: str) -> None:
@@ -139,8 +143,9 @@ def _forward(mixin: type[Fused], original: Any) -> Callable[..., Any]:
     @wraps(original.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         # A wrapper may keep this function after `undo`. ONNX has none of our ops.
-        is_traced = torch.compiler.is_compiling() or _torch.is_jit_tracing()
-        if isinstance(self, mixin) and not (is_traced and torch.onnx.is_in_onnx_export()):
+        if isinstance(self, mixin) and (
+            not is_traced() or (mixin._is_for_tracers and not torch.onnx.is_in_onnx_export())
+        ):
             return self._fused_forward(*args, **kwargs)
         return original.forward(self, *args, **kwargs)
 

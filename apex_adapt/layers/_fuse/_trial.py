@@ -292,7 +292,7 @@ def _bound(function: Any, args: Any, kwargs: Any) -> dict[str, Any]:
 def trial_conditions() -> Iterator[None]:
     """The caller's modes, such as a selective checkpoint's, neither see a trial nor change it."""
     with torch.inference_mode(False), _disable_current_modes(), _torch.DisableTorchFunction():  # noqa: SIM117
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), torch._C._DisableFuncTorch():
             warnings.simplefilter("ignore")
             yield
 
