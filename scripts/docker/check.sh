@@ -7,6 +7,13 @@ profile=$(mktemp --suffix=.yaml)
 trap 'rm "$profile"' EXIT
 printf 'extends: cpu\nstrict: true\n' >"$profile" # a fallback would pass the suite too
 
+# torch builds C for Triton's launchers, and C++ for torch.compile.
+headers=$(python -I -c 'import sysconfig; print(sysconfig.get_path("include"))')
+for compiler in "gcc -x c" "g++ -x c++"; do
+  $compiler -shared -fPIC -I "$headers" -o /dev/null - <<<'#include <Python.h>' ||
+    { echo "torch needs ${compiler%% *}, with the headers of C and Python." >&2 && exit 1; }
+done
+
 python -I -m apex_adapt.conformance "$profile"
 python -I -c 'from apex import amp'
 python -I -c 'import importlib.util as u, sys

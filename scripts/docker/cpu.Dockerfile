@@ -13,7 +13,8 @@ RUN bash /source/scripts/docker/install_apex_adapt.sh cpu /opt/venv
 
 FROM ${BASE}
 COPY scripts/docker/install_packages.sh scripts/docker/check.sh /steps/
-RUN bash /steps/install_packages.sh libgomp1
+# torch.compile needs a compiler as it runs.
+RUN bash /steps/install_packages.sh libgomp1 gcc g++ libc6-dev
 COPY --from=build /opt/venv /opt/venv
 ENV PATH=/opt/venv/bin:${PATH}
 RUN bash /steps/check.sh cpu

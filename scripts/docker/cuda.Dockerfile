@@ -20,7 +20,8 @@ RUN bash /source/scripts/docker/install_apex_adapt.sh cuda /opt/venv
 
 FROM ${BASE}
 COPY scripts/docker/install_packages.sh scripts/docker/check.sh /steps/
-RUN bash /steps/install_packages.sh libgomp1
+# torch compiles as it runs: for torch.compile, and for those eager CUDA ops that use Triton.
+RUN bash /steps/install_packages.sh libgomp1 gcc g++ libc6-dev
 COPY --from=build /opt/venv /opt/venv
 # The NVIDIA Container Toolkit reads the last two, and mounts the host's driver.
 ENV PATH=/opt/venv/bin:${PATH} \

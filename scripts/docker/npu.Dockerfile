@@ -9,7 +9,8 @@ FROM ${BASE} AS build
 COPY scripts/docker/install_torch.sh /steps/
 # The newest that Huawei pairs with this CANN. torch_npu refuses a CUDA build of torch.
 ARG TORCH_VERSION=2.12.0
-# Needed for a post release, such as 2.7.1.post8. By default it is TORCH_VERSION.
+ARG CANN_VERSION
+# By default, the release that Huawei pairs with this torch and this CANN.
 ARG TORCH_NPU_VERSION=""
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN bash /steps/install_torch.sh npu /opt/venv

@@ -73,17 +73,53 @@ def test_an_ascend_run_has_its_cards_and_the_hosts_driver(machine, of_chip):
     assert values(words, "--mount") == [f"type=bind,source={p},target={p},readonly" for p in paths]
 
 
-@pytest.mark.parametrize(
-    ("versions", "requirement"),
-    [({}, "torch-npu==2.12.0"), ({"TORCH_NPU_VERSION": "2.12.0.post2"}, "torch-npu==2.12.0.post2")],
-)
-def test_the_ascend_image_pins_torch_npu_exactly(machine, versions, requirement):
-    """Each post release of torch_npu is for another CANN."""
+def install_torch(machine, **versions):
     machine.add("bin/python3", "")
     machine.add("venv/bin/python", 'echo "$@"')
-    script, venv = "docker/install_torch.sh", machine.home / "venv"
-    installs = machine.run(script, "npu", venv, TORCH_VERSION="2.12.0", **versions).stdout
-    assert installs.split()[-1] == requirement
+    return machine.run("docker/install_torch.sh", "npu", machine.home / "venv", **versions)
+
+
+@pytest.mark.parametrize(
+    ("cann", "torch", "given", "expected"),
+    [
+        ("9.1.0", "2.12.0", "", "2.12.0"),
+        ("9.1.0", "2.7.1", "", "2.7.1.post8"),
+        ("9.1.0", "2.10.0", "", "2.10.0.post4"),
+        ("8.5.0", "2.9.0", "", "2.9.0"),
+        ("9.2.0", "2.12.0", "2.12.0.post2", "2.12.0.post2"),
+    ],
+)
+def test_the_ascend_image_takes_the_torch_npu_of_its_cann(machine, cann, torch, given, expected):
+    result = install_torch(machine, CANN_VERSION=cann, TORCH_VERSION=torch, TORCH_NPU_VERSION=given)
+    assert f"torch-npu=={expected}" in result.stdout.split()
+
+
+@pytest.mark.parametrize(("cann", "advice"), [("9.1.0", "2.7.1.post8"), ("7.0.0", "CANN releases")])
+def test_an_unknown_pair_is_refused_before_anything_is_installed(machine, cann, advice):
+    result = install_torch(machine, CANN_VERSION=cann, TORCH_VERSION="2.8.0")
+    assert (result.returncode, result.stdout) == (2, "")
+    assert advice in result.stderr
+
+
+def test_the_ascend_build_stage_sees_the_cann_version():
+    """An argument from before the first FROM is unset in a stage that does not name it again."""
+    stage = (ROOT / "scripts/docker/npu.Dockerfile").read_text().split("\nFROM ")[1]
+    assert "\nARG CANN_VERSION\n" in stage.partition("RUN")[0]
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_last_stage_has_the_compilers_that_torch_calls(device):
+    stage = (ROOT / f"scripts/docker/{device}.Dockerfile").read_text().rpartition("\nFROM ")[2]
+    assert {"gcc", "g++", "libc6-dev"} <= set(stage.split())
+
+
+@pytest.mark.parametrize(("working", "missing"), [("g++", "gcc"), ("gcc", "g++")])
+def test_the_check_fails_without_a_compiler(machine, working, missing):
+    for name, script in {"python": "", working: "", missing: "exit 127"}.items():
+        machine.add(f"bin/{name}", script)
+    result = machine.run("docker/check.sh", "cpu")
+    assert result.returncode == 1
+    assert f"torch needs {missing}" in result.stderr
 
 
 @pytest.mark.parametrize(

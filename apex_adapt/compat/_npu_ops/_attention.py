@@ -64,6 +64,9 @@ def npu_fusion_attention(
     True in `atten_mask` hides a key. In modes 0 and 5 the mask is complete, and `pre_tockens`,
     `next_tockens` and `prefix` only describe it, so that the NPU can skip blocks. `inner_precise`,
     `gen_mask_parallel`, `sync` and `softmax_layout` only tune the NPU's kernel.
+
+    For causal attention, `sparse_mode=2` is the fast form: only without a mask can SDPA run its
+    flash kernel, and in mode 0 the mask's values could hide anything.
     """
     if any(x is not None for x in (padding_mask, sink, dropout_mask)) or seed or offset:
         raise refuse(_OP, "padding_mask, sink, dropout_mask, seed or offset", "Leave it out.")
@@ -107,7 +110,10 @@ class _Attention:
 
         options = {}
         group = query.shape[1] // key.shape[1]
-        if group > 1 and _SHARES_HEADS and mask is None:  # No fused kernel takes both.
+        # A GPU's flash kernel shares heads, but takes no mask and no fp32. Its efficient kernel
+        # takes those but shares no heads, and what is left holds all the scores.
+        has_flash = mask is None and (query.is_cpu or query.element_size() == 2)
+        if group > 1 and _SHARES_HEADS and has_flash:
             options["enable_gqa"] = True
         elif group > 1:
             key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)

@@ -72,6 +72,25 @@ def test_true_in_a_whole_mask_hides_a_key(mode, dtype):
     assert_same_with_gradients(result, formula(*leaves, hides=lambda i, j: mask[i, j]), leaves)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="SDPA shares no heads")
+@pytest.mark.parametrize(
+    ("mode", "dtype", "is_flash"),
+    [(2, torch.bfloat16, True), (2, torch.float32, False), (0, torch.bfloat16, False)],
+)
+def test_off_the_cpu_a_call_suits_one_of_the_fused_kernels(mode, dtype, is_flash, monkeypatch):
+    """The flash kernel takes grouped heads, and the efficient one a mask or fp32."""
+    calls = []
+
+    def sdpa(query, key, value, mask, *options, scale, enable_gqa=False):
+        calls.append((key.shape[1], enable_gqa, mask is None))
+        return query
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", sdpa)
+    leaves = (x.to("meta", dtype) for x in inputs())
+    attention(*leaves, 4, "BNSD", atten_mask=TRIANGLE.to("meta"), sparse_mode=mode)
+    assert calls == [(2 if is_flash else 4, is_flash, mode == 2)]
+
+
 def test_packed_sequences_attend_apart():
     query, key, value = leaves = inputs(queries=8, keys=9, batch=1)
     ends = {"actual_seq_qlen": [2, 2, 7, 0], "actual_seq_kvlen": [3, 3, 9, 0]}

@@ -159,7 +159,7 @@ def test_bfloat16_is_refused_where_the_chip_lacks_it():
 
 def test_o1_casts_the_ops_that_it_casts_on_other_devices():
     initialize(nn.Linear(2, 2).to("npu"), opt_level="O1")
-    x = torch.ones(4, 4).to("npu")
+    x = torch.ones(4, 4).to("npu").requires_grad_()
     half = x.half()
     assert {(x @ x).dtype, torch.linalg.vecdot(x, x).dtype, half.relu().dtype} == {torch.float16}
     assert {half.softmax(0).dtype, half.sum().dtype, F.rms_norm(half, [4]).dtype} == {torch.float32}
