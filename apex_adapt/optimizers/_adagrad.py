@@ -16,6 +16,7 @@ class FusedAdagrad(BuiltInOptimizer):
 
     rule = RULES["adagrad"]
     _attributes = ("set_grad_none", "adagrad_w_mode")
+    _per_group = ("adagrad_w_mode",)
     _unsupported = (*BuiltInOptimizer._unsupported, "lr_decay")
 
     def __init__(
@@ -40,5 +41,5 @@ class FusedAdagrad(BuiltInOptimizer):
         return saved
 
     def options_for(self, group: dict[str, Any]) -> AdagradOptions:
-        decoupled = bool(self.adagrad_w_mode)
+        decoupled = bool(self._option(group, "adagrad_w_mode"))
         return AdagradOptions(group["lr"], group["eps"], group["weight_decay"], decoupled)

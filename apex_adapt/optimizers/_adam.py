@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -22,6 +21,7 @@ class FusedAdam(BuiltInOptimizer):
 
     rule = RULES["adam"]
     _attributes = ("adam_w_mode", "set_grad_none", "capturable", "master_weights")
+    _per_group = ("adam_w_mode",)
     _keeps_group_step = True
 
     def __init__(
@@ -62,7 +62,7 @@ class FusedAdam(BuiltInOptimizer):
 
     def check_group(self, group: dict[str, Any]) -> None:
         super().check_group(group)
-        _warn_of_other_decay(self, group, bool(self.adam_w_mode), "Pass adam_w_mode={}")
+        _check_decay_modes(group)
 
 
 class _TorchLikeAdam(BuiltInOptimizer):
@@ -83,7 +83,7 @@ class _TorchLikeAdam(BuiltInOptimizer):
         super().check_group(group)
         if not group.get("bias_correction", True):
             raise RuntimeError(f"{type(self).__name__} always corrects the bias. Use FusedAdam.")
-        _warn_of_other_decay(self, group, self._decoupled, "Use FusedAdam(adam_w_mode={})")
+        _check_decay_modes(group)
 
 
 class NpuFusedAdam(_TorchLikeAdam):
@@ -144,19 +144,15 @@ class NpuFusedAdamW(FusedAdamW):
 
 
 def _options(group: dict[str, Any], decoupled: bool, bias_correction: bool) -> AdamOptions:
+    """`decoupled` holds unless the group says otherwise, in apex's words or in torch's."""
     beta1, beta2 = group["betas"]
+    decoupled = bool(group.get("adam_w_mode", group.get("decoupled_weight_decay", decoupled)))
     return AdamOptions(
         group["lr"], beta1, beta2, group["eps"], group["weight_decay"], decoupled, bias_correction
     )
 
 
-def _warn_of_other_decay(
-    optimizer: BuiltInOptimizer, group: dict[str, Any], decoupled: bool, fix: str
-) -> None:
-    wanted = group.get("decoupled_weight_decay", decoupled)
-    if group["weight_decay"] and wanted != decoupled:
-        warnings.warn(
-            f"a group has decoupled_weight_decay={wanted}, which this {type(optimizer).__name__} "
-            f"does not follow. {fix.format(wanted)} to match.",
-            stacklevel=4,
-        )
+def _check_decay_modes(group: dict[str, Any]) -> None:
+    modes = {key: group[key] for key in ("adam_w_mode", "decoupled_weight_decay") if key in group}
+    if len(set(map(bool, modes.values()))) > 1:
+        raise ValueError(f"a group has {modes}, which are two names of one option. Keep one.")

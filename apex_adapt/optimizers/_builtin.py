@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import warnings
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Mapping
 
 from . import _ranges
+from ._checkpoint import STORAGE
 from ._engine import FusedOptimizer, steps_on_engine
 from ._help import with_arguments
 
@@ -14,10 +14,16 @@ class BuiltInOptimizer(FusedOptimizer):
     _unsupported: ClassVar[tuple[str, ...]] = ("amsgrad", "maximize")
     """Keys of torch's groups that the rule would have to ignore."""
 
+    _per_group: ClassVar[tuple[str, ...]] = ()
+    """Those of `_attributes` that a group may set for itself. `_option` reads them."""
+
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if cls.__module__.startswith(f"{__package__}."):
             cls.__doc__ = with_arguments(cls)
+
+    def _option(self, group: dict[str, Any], name: str) -> Any:
+        return group.get(name, getattr(self, name))
 
     def check_group(self, group: dict[str, Any]) -> None:
         super().check_group(group)
@@ -34,10 +40,17 @@ class BuiltInOptimizer(FusedOptimizer):
                 raise RuntimeError(
                     f"{name} does not support {key}={group[key]}. Use a torch.optim class."
                 )
-        for key in filter(group.__contains__, self._attributes):
-            if key != "capturable" and group[key] != getattr(self, key):  # torch's groups have that
-                warnings.warn(
+        if (group.get("max_grad_norm") or 0) > 0 and "max_grad_norm" not in self.defaults:
+            raise ValueError(
+                f"a group has max_grad_norm={group['max_grad_norm']}, but {name} does not clip. "
+                "Call clip_optimizer_grad_norm_fused before each step."
+            )
+        if not isinstance(group.get(STORAGE, {}), Mapping):  # a saved group describes its format
+            raise ValueError(f"{name} has one storage for all groups. Pass it to the constructor.")
+        for key in filter(group.__contains__, (*self._attributes, "master_weights")):
+            # torch's groups have `capturable`, which changes no result.
+            if key not in (*self._per_group, "capturable") and group[key] != getattr(self, key):
+                raise ValueError(
                     f"a group has {key}={group[key]}, but {name} has one {key} for all groups. "
-                    "Pass it to the constructor.",
-                    stacklevel=3,
+                    "Pass it to the constructor."
                 )

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import ExitStack, contextmanager
 from functools import reduce
 from itertools import compress
 from operator import not_
-from typing import Any, Iterator, Mapping, NamedTuple, NoReturn
+from typing import Any, Iterable, Iterator, Mapping, NamedTuple, NoReturn
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -73,9 +75,11 @@ class WeightEMA:
         self._split_rows: list[int] = []
         self._averages = _Averages({}, [False] * len(self._names), Column.of([]))
         self._count = torch.zeros((), dtype=torch.int32, device="cpu")
+        self._restarted_at: int | None = None  # the count then
         self._is_applied = False
         self._trainers = Trainers(self._weights())
         self._seen_flags = self._trainers.skip_flags()
+        _live.add(self)
 
     @_torch.disable_dynamo
     def update(self) -> None:
@@ -128,6 +132,8 @@ class WeightEMA:
         self._require_same_modules()
         self._weights()
         options = dict(decay=float(self.decay), warmup=self.warmup, updates=int(self._count))
+        if self._restarted_at is not None:
+            options["restarted_at"] = self._restarted_at
         return {"version": _VERSION, **options, "averages": dict(self._averages.by_name)}
 
     @torch.inference_mode(False)
@@ -141,6 +147,7 @@ class WeightEMA:
             average.copy_(state_dict["averages"][name].detach())
         self.decay, self.warmup = state_dict["decay"], bool(state_dict["warmup"])
         self._count.fill_(state_dict["updates"])
+        self._restarted_at = state_dict.get("restarted_at")
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("WeightEMA cannot be copied or pickled. Use state_dict().")
@@ -195,9 +202,22 @@ class WeightEMA:
                 self._count = self._count.to(device)
         # In place, so that each replay of a captured update counts.
         self._count.add_(1 if skip is None else (skip == 0).to(device))
-        if not self.warmup:
-            return 1 - self.decay
-        return (self._count + 1.0).pow_(-2 / 3).clamp_(min=1 - self.decay)
+        if self._restarted_at is not None and 0 < self.decay < 1:
+            # As in Adam's bias correction, only the weights since then count.
+            since = (self._count - self._restarted_at).clamp_(min=1).float()
+            rate = (self.decay - 1) / since.mul_(math.log(self.decay)).expm1_()
+            return rate.maximum(self._warm_rate()) if self.warmup else rate
+        return self._warm_rate() if self.warmup else 1 - self.decay
+
+    def _warm_rate(self) -> Tensor:
+        return self._count.float().add_(1).pow_(-2 / 3).clamp_(min=1 - self.decay)
+
+    @torch.no_grad()
+    def _restart(self) -> None:
+        values = Trainers(self._weights()).current_values()
+        for average, value in zip(self._averages.column.tensors, values):
+            average.copy_(value)
+        self._restarted_at = int(self._count)
 
     def _sources(self, weights: list[Tensor]) -> dict[str, Column]:
         self._trainers._adopt_writes()
@@ -284,6 +304,28 @@ class WeightEMA:
             raise RuntimeError(f"the model has the averaged weights. Call {call} after the block.")
 
 
+_live: WeakSet[WeightEMA] = WeakSet()
+
+
+def averages_of(weights: Iterable[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yields (weight, average), for code that moves a weight's elements to do so in both."""
+    wanted = set(map(id, weights))
+    for ema in _following(wanted):
+        pairs = zip(ema._weights(), ema._averages.column.tensors)
+        yield from (pair for pair in pairs if id(pair[0]) in wanted)
+
+
+def restart_averages(weights: Iterable[Tensor]) -> None:
+    """These weights have jumped, as in pruning, so no average across the jump is a good model."""
+    for ema in _following(set(map(id, weights))):
+        ema._restart()
+
+
+def _following(ids: set[int]) -> list[WeightEMA]:
+    """One that is applied is left out, since the end of its block undoes any edit of a weight."""
+    return [x for x in _live if not (x._is_applied or ids.isdisjoint(map(id, x._parameters())))]
+
+
 def _refuse_step(*_: object) -> NoReturn:
     raise RuntimeError(
         "the model has the averaged weights. Step after WeightEMA.applied()'s block."
@@ -305,6 +347,8 @@ def _check_saved(
     _check_decay(saved["decay"])
     if not (isinstance(saved["updates"], int) and 0 <= saved["updates"] < 2**31):
         raise ValueError(f"updates must be a whole number below 2**31; got {saved['updates']!r}")
+    if saved.get("restarted_at", 0) not in range(saved["updates"] + 1):
+        raise ValueError(f"restarted_at must be one of the updates; got {saved['restarted_at']!r}")
     averages = saved["averages"]
     for name in [*tracked, *averages]:
         shapes = [

@@ -76,6 +76,11 @@ def _check_count(count: Any, owner: str) -> None:
 
 def _check_tensor(tensor: Tensor, signed: bool, what: str) -> None:
     (tensor,) = local_shards([tensor])
+    if hasattr(tensor, "__tensor_flatten__"):
+        raise ValueError(
+            f"the saved {what} is a {type(tensor).__name__}, which is another library's format. "
+            "Have that library turn its state into plain tensors, as `dequantize()` does."
+        )
     if tensor.is_floating_point() and tensor.numel() and not (tensor.is_meta or tensor.is_sparse):
         # Both are NaN if any element is. A square that has overflowed only stops its weight.
         least, most = float(tensor.detach().amin()), float(tensor.detach().amax())

@@ -23,6 +23,7 @@ class FusedLAMB(BuiltInOptimizer):
 
     rule = RULES["lamb"]
     _attributes: ClassVar[tuple[str, ...]] = ("adam_w_mode", "set_grad_none", "use_nvlamb")
+    _per_group = ("adam_w_mode", "use_nvlamb")
     _keeps_group_step = True
 
     def __init__(
@@ -66,10 +67,10 @@ class FusedLAMB(BuiltInOptimizer):
             beta2,
             group["eps"],
             group["weight_decay"],
-            decoupled=bool(self.adam_w_mode),
+            decoupled=bool(self._option(group, "adam_w_mode")),
             bias_correction=bool(group["bias_correction"]),
             grad_averaging=bool(group["grad_averaging"]),
-            adapts=bool(group["weight_decay"] or self.use_nvlamb),
+            adapts=bool(group["weight_decay"] or self._option(group, "use_nvlamb")),
         )
 
 
@@ -124,6 +125,7 @@ class FusedMixedPrecisionLamb(FusedLAMB):
 class _AscendLamb(BuiltInOptimizer):
     rule = RULES["lamb"]
     _attributes: ClassVar[tuple[str, ...]] = ("adam",)
+    _per_group = ("adam",)
     _unsupported = (*BuiltInOptimizer._unsupported, "bias_correction")
 
     def __init__(
@@ -153,7 +155,7 @@ class _AscendLamb(BuiltInOptimizer):
             decoupled=True,
             bias_correction=False,
             grad_averaging=True,
-            adapts=not self.adam,
+            adapts=not self._option(group, "adam"),
             max_param_norm=_MAX_PARAM_NORM,
         )
 

@@ -65,13 +65,20 @@ def _orthogonalised(stack: Tensor, like: Any, options: MuonOptions) -> Tensor:
     if is_distributed(like):
         x, replicas = gathered(x, like), like.device_mesh.get_all_groups()
     iterate = partial(newton_schulz, rounds=_rounds(group), eps=group["eps"])
-    matrices = x.view(-1, *_matrix_shape(like.shape, group))
-    x = share_out(iterate, matrices, replicas).view(x.shape)
+    # A transposed convolution's weight is [groups * inputs, outputs, ...].
+    groups = group.get("transposed")
+    by_output = x.unflatten(1, (int(groups), -1)).transpose(2, 3) if groups else x
+    matrices = by_output.reshape(-1, *_matrix_shape(like.shape, group))
+    by_output = share_out(iterate, matrices.contiguous(), replicas).view(by_output.shape)
+    x = by_output.transpose(2, 3).flatten(1, 2) if groups else by_output
     return scattered(x, like) if is_distributed(like) else x
 
 
 def _matrix_shape(shape: torch.Size, group: dict[str, Any]) -> tuple[int, int]:
-    return (shape[-2], shape[-1]) if group["stacked"] else (shape[0], shape[1:].numel())
+    if group["stacked"]:
+        return shape[-2], shape[-1]
+    rows = group["transposed"] * shape[1] if group.get("transposed") else shape[0]
+    return rows, shape.numel() // rows
 
 
 def _rounds(group: dict[str, Any]) -> Sequence[Sequence[float]]:
@@ -87,6 +94,7 @@ class FusedMuon(BuiltInOptimizer):
     `betas=(0.9, 0.95)` and `eps=1e-8` unless it says otherwise. In a Muon group, a convolution's
     weight is a matrix with a row per output channel. With `stacked=True` in the group, a tensor is
     instead a stack of matrices in its last two dimensions, as the experts of a layer are.
+    A group of transposed convolutions' weights says `transposed=True`, or gives their `groups`.
 
     Args:
         lr: the learning rate, before `adjust_lr_fn`.
@@ -106,7 +114,7 @@ class FusedMuon(BuiltInOptimizer):
 
     rule = Rule("muon", ("momentum_buffer",), update=muon, whole_tensor=True, squares=())
     process_group: Any = None  # a copy of the optimizer works alone
-    _attributes = ("ns_dtype",)
+    _attributes = _per_group = ("ns_dtype",)
     _unsupported = ("amsgrad",)
 
     def __init__(
@@ -161,9 +169,10 @@ class FusedMuon(BuiltInOptimizer):
             beta1, beta2 = group["betas"]
             lr, eps, decay = group["lr"], group["eps"], group["weight_decay"]
             return AdamOptions(lr, beta1, beta2, eps, decay, decoupled=True, bias_correction=True)
+        ns_dtype = self._option(group, "ns_dtype")
         if self.process_group is not None:
-            return MuonOptions(group, self.ns_dtype, [self.process_group])
-        return MuonOptions(group, self.ns_dtype, self._gradients.reducer.replicas()[:1])
+            return MuonOptions(group, ns_dtype, [self.process_group])
+        return MuonOptions(group, ns_dtype, self._gradients.reducer.replicas()[:1])
 
     def check_group(self, group: dict[str, Any]) -> None:
         super().check_group(group)
@@ -193,6 +202,8 @@ _RANGES: dict[str, _ranges.Range] = {
     "algorithm": _ranges.one_of("muon", "adamw"),
     "adjust_lr_fn": _ranges.one_of(*_LR_FACTORS),
     "stacked": _ranges.one_of(None, False, True),
+    "transposed": ("a bool, or a number of groups", lambda x: isinstance(x, int) and x >= 0),
+    "ns_dtype": _ranges.one_of(*_NS_DTYPES),
     "momentum": _ranges.DECAY,
     "ns_steps": ("a whole number below 100", lambda x: isinstance(x, int) and 0 <= x < 100),
     "ns_coefficients": ("three numbers, or three for each round", _are_coefficients),
@@ -210,7 +221,13 @@ def _check_shapes(group: dict[str, Any], index: int) -> None:
                 f"{given}, but Muon updates matrices. Put it in a group with algorithm='adamw', "
                 "as muon_groups(model) does."
             )
-        if param.dim() == 3 and group["stacked"] is None:
+        if group.get("transposed"):
+            if group["stacked"] or len(param) % group["transposed"]:
+                raise ValueError(
+                    f"{given}, which is no transposed convolution's weight with "
+                    f"transposed={group['transposed']} and stacked={group['stacked']}."
+                )
+        elif param.dim() == 3 and group["stacked"] is None:
             raise ValueError(
                 f"{given}. Give its group stacked=True if it is a stack of matrices, or "
                 "stacked=False if it is a convolution's weight."

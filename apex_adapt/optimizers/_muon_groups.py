@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import logging
 import re
-from typing import Any, Dict, Iterable, List, Mapping
+from typing import Any, Dict, Iterable, Iterator, List, Mapping
 
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 _log = logging.getLogger("apex_adapt")
 
-_CONVOLUTIONS = (
-    *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
-    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
-)
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _HEADS = {"head", "lm_head", "classifier", "score", "qa_outputs"}
 _EMBEDDING = re.compile(r"emb|token|^pos|table|^wpe$|^wte$")  # a parameter's own name
 
-_FOR_MUON = ("matrix", "convolution")
+_FOR_MUON = ("matrix", "convolution", "transposed convolution")
 _STACK = "stack of matrices"
 
 
@@ -57,9 +56,12 @@ def muon_groups(
     excluded = {param for each in _listed(exclude) for param in _parameters_of(model, each)}
     heads = {param for head in _heads(model) for param in head.parameters()}
     kind_of: dict[Tensor, str] = {}
+    groups_of: dict[Tensor, int] = {}
     for module in model.modules():
-        for name, param in module.named_parameters(recurse=False):
+        for name, param in _own_parameters(module):
             kind = _kind(module, name, param)
+            if isinstance(module, _TRANSPOSED):
+                groups_of[param] = module.groups
             if param not in kind_of or kind not in _FOR_MUON:  # a tied embedding stays one
                 kind_of[param] = kind
             if param in heads and kind_of[param] in _FOR_MUON:
@@ -71,13 +73,27 @@ def muon_groups(
     stacks = {"params": [], "algorithm": "muon", "stacked": True}
     others: dict[str, Any] = {**(adamw or {}), "params": [], "algorithm": "adamw"}
     group_of: dict[str, Any] = {**dict.fromkeys(_FOR_MUON, plain), _STACK: stacks}
+    transposed: dict[int, dict[str, Any]] = {}
     for param in params.values():
-        group_of.get(kind_of[param], others)["params"].append(param)
+        group = group_of.get(kind_of[param], others)
+        if group is plain and param in groups_of:
+            count = groups_of[param]
+            group = transposed.setdefault(count, {**plain, "params": [], "transposed": count})
+        group["params"].append(param)
 
-    groups = MuonGroups(group for group in (plain, stacks, others) if group["params"])
+    groups = MuonGroups(x for x in (plain, stacks, *transposed.values(), others) if x["params"])
     groups.kinds = {name: kind_of[param] for name, param in params.items()}
     _log.info("muon_groups chose:\n%s", groups)
     return groups
+
+
+def _own_parameters(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """What a parametrization stores for a weight, as `weight_norm` does, counts as that weight."""
+    if not isinstance(module, parametrize.ParametrizationList):
+        yield from module.named_parameters(recurse=False)
+    if parametrize.is_parametrized(module):
+        for name, stored in module.get_submodule("parametrizations").named_children():
+            yield from ((name, param) for param in stored.parameters(recurse=False))
 
 
 def _kind(module: nn.Module, name: str, param: Tensor) -> str:
@@ -91,6 +107,8 @@ def _kind(module: nn.Module, name: str, param: Tensor) -> str:
         return "vector"
     if isinstance(module, _CONVOLUTIONS):
         return "convolution"
+    if isinstance(module, _TRANSPOSED):
+        return "transposed convolution"
     return "matrix" if param.dim() == 2 else _STACK
 
 

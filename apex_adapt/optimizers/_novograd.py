@@ -67,7 +67,7 @@ class FusedNovoGrad(BuiltInOptimizer):
             group["weight_decay"],
             bias_correction=bool(group["bias_correction"]),
             grad_averaging=bool(group["grad_averaging"]),
-            reg_inside_moment=self.moment_mode == 0,
+            reg_inside_moment=bool(group.get("reg_inside_moment", self.moment_mode == 0)),
             uses_max_norm=group["norm_type"] == 0,
             init_zero=bool(group["init_zero"]),
         )

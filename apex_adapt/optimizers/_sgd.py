@@ -21,6 +21,7 @@ class FusedSGD(BuiltInOptimizer):
 
     rule = RULES["sgd"]
     _attributes = ("wd_after_momentum", "materialize_master_grads", "set_grad_none")
+    _per_group = ("wd_after_momentum",)
 
     def __init__(
         self,
@@ -69,7 +70,7 @@ class FusedSGD(BuiltInOptimizer):
             group["dampening"],
             group["weight_decay"],
             bool(group["nesterov"]),
-            bool(self.wd_after_momentum),
+            bool(self._option(group, "wd_after_momentum")),
         )
 
     def check_group(self, group: dict[str, Any]) -> None:

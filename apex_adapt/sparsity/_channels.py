@@ -11,9 +11,11 @@ from __future__ import annotations
 import copy
 import inspect
 import operator
+import warnings
 from collections import defaultdict
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain, combinations
-from typing import Any, Iterator, NamedTuple, Optional, Tuple
+from typing import Any, Callable, Iterator, NamedTuple, Optional, Tuple
 
 import torch
 from torch import Tensor, fx, nn
@@ -72,7 +74,29 @@ def reorderable_sets(model: nn.Module) -> list[list[Dimension]]:
         for node in graph.nodes:
             inputs = [values[source] for source in node.all_input_nodes]
             values[node] = _follow(node, inputs, model, sets)
+    before = len(sets.unpinned())
+    others = {module: name for module in model.modules() if (name := _other_method(module))}
+    for module in others:
+        sets.pin(*_tensors_of(module))
+    if len(sets.unpinned()) < before:
+        methods = sorted({f"{type(module).__name__}.{name}" for module, name in others.items()})
+        warnings.warn(
+            f"some channels keep their order, since {', '.join(methods)} might take or return "
+            "them. To reorder a block that only its forward enters, call permute_channels on it.",
+            stacklevel=4,
+        )
     return sets.unpinned()
+
+
+def _other_method(module: nn.Module) -> str | None:
+    """A public way into a user's module besides `forward`. To trace it would be to run it."""
+    for kind in type(module).__mro__:
+        if not kind.__module__.startswith(("torch.", "apex_adapt.", "builtins", "typing")):
+            for name, member in vars(kind).items():
+                is_own = not (name.startswith("_") or hasattr(nn.Module, name))
+                if is_own and name != "reset_parameters" and inspect.isroutine(member):
+                    return name
+    return None
 
 
 class _Sets:
@@ -194,20 +218,53 @@ def _graphs(model: nn.Module, sets: _Sets) -> list[fx.Graph]:
     if len(optional) > _MOST_OPTIONAL_ARGUMENTS:
         raise Untraceable(f"forward has more than {_MOST_OPTIONAL_ARGUMENTS} optional arguments")
     choices = [c for count in range(len(optional) + 1) for c in combinations(optional, count)]
+    required = [x.name for x in arguments if x.default is x.empty][1:]
     modes = {module: module.training for module in model.modules()}
     graphs = []
+
+    def trace(fixed: dict[str, Any]) -> None:
+        root = copy.copy(model)  # The tracer leaves the graph's constants on it.
+        with _PinDirectUses(sets), _without_tests_of_type(model):
+            graphs.append(_Tracer().trace(root, fixed))
+
     try:
         for mode in (modes, dict.fromkeys(modes, True), dict.fromkeys(modes, False)):
             _set_modes(mode)
             for left_out in choices:
-                root = copy.copy(model)  # The tracer leaves the graph's constants on it.
-                with _PinDirectUses(sets):
-                    graphs.append(_Tracer().trace(root, dict(left_out)))
+                trace(dict(left_out))
+            for name in required:
+                with suppress(TypeError, AttributeError):  # so it cannot be None
+                    trace({name: None})
     except Exception as error:
         raise Untraceable(f"torch.fx cannot trace it: {error}") from error
     finally:
         _set_modes(modes)
     return graphs
+
+
+@contextmanager
+def _without_tests_of_type(model: nn.Module) -> Iterator[None]:
+    """A traced value is no tensor, so such a test would send the tracer down the wrong side."""
+
+    def refusing(test: Callable[..., bool]) -> Callable[..., bool]:
+        def checked(value: Any, *types: Any) -> bool:
+            if isinstance(value, fx.Proxy):
+                raise Untraceable("forward tests the type of a value that it computes or is given")
+            return test(value, *types)
+
+        return checked
+
+    traced = (x for x in model.modules() if x is model or not _Tracer().is_leaf_module(x, ""))
+    forwards = (inspect.unwrap(type(module).forward) for module in traced)
+    scopes = {id(x.__globals__): x.__globals__ for x in forwards if inspect.isfunction(x)}
+    with ExitStack() as stack:
+        stack.callback(setattr, torch, "is_tensor", torch.is_tensor)
+        vars(torch)["is_tensor"] = refusing(torch.is_tensor)
+        for scope in scopes.values():
+            if not scope["__name__"].startswith("torch.") and "isinstance" not in scope:
+                scope["isinstance"] = refusing(isinstance)
+                stack.callback(scope.pop, "isinstance")
+        yield
 
 
 def _set_modes(modes: dict[nn.Module, bool]) -> None:

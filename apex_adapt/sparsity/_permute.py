@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..optimizers._ema import averages_of
 from . import _weights
 from ._channels import Untraceable, reorderable_sets
 from ._search import best_order
@@ -26,8 +27,9 @@ def permute_channels(
     """Reorders channels in place, so that 2:4 pruning keeps more and `forward` is unchanged.
 
     `weights` are those that will be pruned; by default, all. The state of `optimizers` is reordered
-    with them. Returns, for each changed parameter or buffer and each dimension, the old index of
-    each new position. A model that torch.fx cannot trace is a ValueError.
+    with them, as is any `WeightEMA`. Returns, for each changed parameter or buffer and each
+    dimension, the old index of each new position. A model that torch.fx cannot trace is a
+    ValueError.
     """
     try:
         sets = reorderable_sets(model)
@@ -54,6 +56,8 @@ def permute_channels(
         _weights.edit_state(optimizer, partial(_reordered_state, orders))
     for tensor, reordered in values.items():
         _weights.write(tensor, reordered, optimizers)
+    for weight, average in averages_of(orders):
+        average.copy_(_reordered(average, orders[weight]))
     named = (*model.named_parameters(), *model.named_buffers())
     return {
         name: {dim: order.tolist() for dim, order in orders[x].items()}

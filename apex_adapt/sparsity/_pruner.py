@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import difflib
 import logging
-import warnings
 from typing import Any, Callable, Collection, Mapping, NamedTuple, Sequence, Union
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import unserializable_hook
 
+from ..optimizers._ema import restart_averages
 from . import _weights
 from ._patterns import check_pattern, create_mask
 from ._permute import permute_channels
@@ -78,18 +79,16 @@ class Pruner:
     ) -> None:
         if not callable(pattern):
             check_pattern(pattern)
-        modules = dict(model.named_modules())
-        for argument, names in (("include", include or ()), ("exclude", exclude)):
-            if isinstance(names, str):
-                raise TypeError(f"the modules to {argument} must be a list of names: [{names!r}]")
-            if unknown := sorted(set(names) - set(modules)):
-                warnings.warn(f"there is no module {unknown} to {argument}", stacklevel=2)
+        included = None if include is None else _named(model, include, "include")
+        excluded = _named(model, exclude, "exclude")
+        for name in exclude:
+            _require_effect(name, model.get_submodule(name), excluded, tuple(weight_names))
         self.model, self.pattern, self.restorable = model, pattern, restorable
         self._optimizers: list[Optimizer] = []
         self._targets: dict[str, _Target] = {}
         self.skipped: list[str] = []
-        for path, module in modules.items():
-            if path not in exclude and (include is None or path in include):
+        for path, module in model.named_modules():
+            if module not in excluded and (included is None or module in included):
                 self._select(path, module, weight_names)
         for target in self._targets.values():
             mask = torch.ones_like(target.weight, dtype=torch.bool)
@@ -135,6 +134,7 @@ class Pruner:
                 setattr(target.module, target.pruned_key, self._values(target).where(~mask, 0))
         for target in targets:
             self._write(target, self._values(target).where(target.mask, 0))
+        restart_averages(target.weight for target in targets)
         return orders
 
     @torch.no_grad()
@@ -150,6 +150,7 @@ class Pruner:
             self._write(target, self._values(target).where(target.mask, pruned))
             target.mask.fill_(True)
             pruned.zero_()
+        restart_averages(target.weight for target in self._targets.values())
 
     def is_pruned(self) -> bool:
         """Whether any mask drops a weight."""
@@ -189,6 +190,32 @@ class Pruner:
     def _mask_weights(self, optimizer: Optimizer, *_: Any) -> None:
         targets = self._targets.values()
         _weights.apply_masks([x.weight for x in targets], [x.mask for x in targets], optimizer)
+
+
+def _named(model: nn.Module, names: Collection[str], argument: str) -> set[nn.Module]:
+    if isinstance(names, str):
+        raise TypeError(f"the modules to {argument} must be a list of names: [{names!r}]")
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for name in names:
+        if name not in modules:
+            like = difflib.get_close_matches(str(name), modules, n=1, cutoff=0)
+            raise ValueError(
+                f"there is no module {name!r} to {argument}. Use a name that "
+                f"model.named_modules() gives, such as {like[0]!r}."
+            )
+    return {modules[name] for name in names}
+
+
+def _require_effect(
+    name: str, module: nn.Module, excluded: set[nn.Module], kinds: tuple[type, ...]
+) -> None:
+    """A container's name leaves none of its layers dense, which its user would not expect."""
+    layers = {path: x for path, x in module.named_modules(prefix=name) if isinstance(x, kinds)}
+    if layers and excluded.isdisjoint(layers.values()):
+        raise ValueError(
+            f"exclude has {name!r}, which has no weight of its own to leave dense. List its "
+            f"layers instead: {list(layers)}."
+        )
 
 
 def _gradient_mask(target: _Target) -> Callable[[Tensor], Tensor]:

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations
 
 from apex_adapt.optimizers import FusedMuon, FusedSGD, _newton_schulz, muon_groups
 from examples.tiny_lm import TinyLM, next_token_loss
@@ -249,3 +250,35 @@ def test_without_a_named_head_the_last_linear_layer_is_the_head():
     assert list(muon_groups(model).kinds.values()) == ["matrix", "bias", "head", "bias"]
     with pytest.raises(ValueError, match="exclude has 'haed'"):
         muon_groups(model, exclude="haed")
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda x: x, parametrizations.weight_norm], ids=["plain", "normed"]
+)
+@pytest.mark.parametrize(
+    ("kind", "groups"), [(nn.Conv1d, 1), (nn.ConvTranspose1d, 1), (nn.ConvTranspose2d, 2)]
+)
+def test_any_convolution_is_a_matrix_with_a_row_per_output_channel(kind, groups, wrap):
+    layer = wrap(kind(4, 30, 2, groups=groups, bias=False))
+    weight = max(layer.parameters(), key=torch.numel)
+
+    def by_output(x):
+        if kind is nn.Conv1d:
+            return x.flatten(1)
+        parts = x.chunk(groups)
+        return torch.stack(
+            [part[:, out].flatten() for part in parts for out in range(30 // groups)]
+        )
+
+    twin = nn.Parameter(by_output(weight.detach()).clone())
+    weight.grad = torch.randn_like(weight)
+    twin.grad = by_output(weight.grad)
+    options = {**OPTIONS, "adjust_lr_fn": "original"}
+    in_fp32(muon_groups(nn.Sequential(layer, nn.Linear(2, 2))), **options).step()
+    ExactMuon([twin], **options).step()
+    torch.testing.assert_close(by_output(weight), twin, rtol=0, atol=1e-4)
+
+
+def test_a_weight_that_no_transposed_convolution_has_is_refused():
+    with pytest.raises(ValueError, match="no transposed convolution's weight with transposed=2"):
+        FusedMuon([{"params": [nn.Parameter(torch.ones(3, 4, 2))], "transposed": 2}])

@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -97,16 +98,61 @@ def test_arguments_of_step_that_apex_has_retired_are_refused():
         optimizer.step(lr=None)
 
 
-def test_a_clip_of_one_group_alone_warns():
-    with pytest.warns(UserWarning, match="clips all groups together"):
+def test_a_clip_of_one_group_alone_is_refused():
+    with pytest.raises((UserWarning, ValueError), match="clips all groups together"):
         fused.FusedLAMB([{"params": [nn.Parameter(torch.ones(1))], "max_grad_norm": 5.0}])
 
 
-def test_a_group_that_sets_an_option_of_the_whole_optimizer_warns():
-    params = [nn.Parameter(torch.ones(1))]
-    FusedAdam([{"params": params, "adam_w_mode": False}], adam_w_mode=False)
-    with pytest.warns(UserWarning, match="adam_w_mode=False.*all groups"):
-        FusedAdam([{"params": params, "adam_w_mode": False}])
+@pytest.mark.parametrize(
+    "option", [{"master_weights": True}, {"max_grad_norm": 1.0}, {"storage": "8bit"}], ids=str
+)
+def test_a_group_that_sets_an_option_of_the_whole_optimizer_is_refused(option):
+    with pytest.raises(ValueError, match=next(iter(option))):
+        FusedAdam([{"params": [nn.Parameter(torch.ones(1))], **option}])
+
+
+@pytest.mark.parametrize(
+    ("kind", "option"),
+    [
+        (FusedAdam, {"adam_w_mode": False}),
+        (fused.FusedLAMB, {"adam_w_mode": False}),
+        (partial(fused.FusedLAMB, weight_decay=0), {"use_nvlamb": True}),
+        (fused.Lamb, {"adam": True}),
+        (partial(FusedSGD, momentum=0.5), {"wd_after_momentum": True}),
+        (fused.FusedAdagrad, {"adagrad_w_mode": True}),
+        (fused.FusedNovoGrad, {"reg_inside_moment": True}),
+    ],
+    ids=str,
+)
+def test_a_groups_own_option_acts_as_the_constructors(kind, option):
+    def run(in_group, **options):
+        param = nn.Parameter(torch.arange(1.0, 5.0))
+        decay = {} if "use_nvlamb" in option else {"weight_decay": 0.3}
+        optimizer = kind([{"params": [param], **in_group}], lr=0.1, **decay, **options)
+        for _ in range(3):
+            param.grad = torch.tensor([0.1, -0.2, 0.3, -0.1])
+            optimizer.step()
+        return param
+
+    assert torch.equal(run(option), run({}, **option))
+    assert not torch.allclose(run(option), run({}))
+
+
+def test_two_names_for_the_decay_must_agree():
+    group = {"adam_w_mode": True, "decoupled_weight_decay": False}
+    with pytest.raises(ValueError, match="two names of one option"):
+        FusedAdam([{"params": [nn.Parameter(torch.ones(1))], **group}])
+
+
+def test_another_librarys_quantized_state_is_refused():
+    class Quantized(torch.Tensor):
+        __tensor_flatten__ = None
+
+    _, optimizer = stepped()
+    saved = copy.deepcopy(optimizer.state_dict())
+    saved["state"][0]["exp_avg"] = saved["state"][0]["exp_avg"].as_subclass(Quantized)
+    with pytest.raises(ValueError, match="is a Quantized, which is another library's format"):
+        optimizer.load_state_dict(saved)
 
 
 @pytest.mark.parametrize("adam", [FusedAdam, fused.NpuFusedAdam, fused.FusedAdamW])
@@ -167,6 +213,13 @@ def test_a_foreign_checkpoint_is_refused_whole(other, message):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="older checkpoints do not record the decay")
-def test_a_checkpoint_with_the_other_weight_decay_warns():
-    with pytest.warns(UserWarning, match="adam_w_mode=False"):
-        stepped()[1].load_state_dict(stepped(torch.optim.Adam, weight_decay=0.1)[1].state_dict())
+@pytest.mark.parametrize("kind", [FusedAdam, fused.FusedAdamW, fused.NpuFusedAdam])
+@pytest.mark.parametrize("writer", [torch.optim.Adam, torch.optim.AdamW])
+def test_a_checkpoint_carries_on_with_its_own_kind_of_weight_decay(writer, kind):
+    (expected, theirs), (params, ours) = stepped(writer, weight_decay=0.5), stepped(kind)
+    ours.load_state_dict(copy.deepcopy(theirs.state_dict()))
+    for param, value in zip(params, expected):
+        param.data.copy_(value)
+    for _ in range(5):
+        theirs.step(), ours.step()
+    torch.testing.assert_close(params, expected)

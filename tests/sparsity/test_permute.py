@@ -133,3 +133,38 @@ def test_a_model_that_cannot_be_traced_is_refused_whole():
     model = Trap(lambda self, h, x, extra: h if x.sum() > 0 else x)
     with pytest.raises(ValueError, match=r"Trap's channels cannot be permuted.*control flow"):
         permute_channels(model)
+
+
+def test_channels_that_another_method_may_return_keep_their_order():
+    class Encoder(nn.Sequential):
+        def features(self, x):
+            return self[0](x)
+
+    def block(kind):
+        return kind(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8))
+
+    model, x = randomized(nn.Sequential(block(Encoder), block(nn.Sequential))), torch.randn(2, 8)
+    before = model[0].features(x)
+    with pytest.warns(UserWarning, match=r"keep their order, since Encoder\.features"):
+        orders = permute_channels(model)
+    assert torch.equal(model[0].features(x), before)
+    assert set(orders) == {"1.0.weight", "1.0.bias", "1.2.weight"}
+
+
+def test_both_sides_of_a_test_of_a_required_argument_for_none_are_followed():
+    class Required(Trap):
+        def forward(self, x, extra):
+            return super().forward(x, extra)
+
+    assert not permute_channels(randomized(Required(TRAPS["only without an argument"])))
+
+
+@pytest.mark.parametrize(
+    "test", [lambda x: isinstance(x, torch.Tensor), lambda x: torch.is_tensor(x)]
+)
+def test_a_test_of_type_is_refused_since_a_tracer_would_get_it_wrong(test):
+    model, is_tensor = Trap(lambda self, h, x, extra: h if test(x) else 0), torch.is_tensor
+    with pytest.raises(ValueError, match="tests the type"):
+        permute_channels(model)
+    assert torch.is_tensor is is_tensor
+    assert "isinstance" not in globals()

@@ -181,9 +181,30 @@ def test_prune_trained_model_permutes_prunes_and_can_save_the_orders(tmp_path):
 def test_asp_prunes_an_untraceable_model_with_a_warning_and_a_given_function():
     model = Trap(lambda self, h, x, extra: h if x.sum() > 0 else x)
     model.first = nn.Linear(16, 8)
-    with pytest.warns(UserWarning, match=r"no module \['frist'\] to include"):
-        ASP.init_model_for_pruning(model, lambda w: w > 0, allowed_layer_names=["first", "frist"])
+    ASP.init_model_for_pruning(model, lambda w: w > 0, allowed_layer_names=["first"])
     expected = model.first.weight.relu()
     with pytest.warns(UserWarning, match="cannot be permuted.*allow_permutation=False"):
         ASP.compute_sparse_masks()
     assert model.first.weight.equal(expected)
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ({"exclude": ["haed"]}, "no module 'haed' to exclude.*'head'"),
+        ({"include": ["head", "body.1"]}, "no module 'body.1' to include"),
+        ({"exclude": ["body"]}, r"List its layers instead: \['body.0'\]"),
+    ],
+)
+def test_a_name_that_would_do_nothing_is_refused(names, message):
+    model = nn.ModuleDict({"body": nn.Sequential(nn.Linear(16, 8)), "head": nn.Linear(16, 8)})
+    with pytest.raises(ValueError, match=message):
+        Pruner(model, **names)
+    assert not list(model.buffers())
+
+
+def test_a_shared_layer_is_excluded_by_either_name():
+    shared = nn.Linear(16, 16)
+    assert Pruner(nn.Sequential(shared, nn.Linear(16, 16), shared), exclude=["2"]).pruned == [
+        "1.weight"
+    ]
