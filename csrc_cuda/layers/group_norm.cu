@@ -1,14 +1,15 @@
-// A group norm with an optional SiLU. If the channels are last, a thread takes four of them through
-// a band of pixels. Otherwise a team takes a band of one channel. kForResult chooses between the
-// first stage and the third, which walk alike.
+// A group norm with an optional SiLU. If the channels are last, a thread takes a piece of them
+// through a band of pixels. Otherwise a team takes a band of one channel. kForResult chooses
+// between the first stage and the third, which walk alike.
 #include "csrc_common/layers/group_norm.h"
 #include "csrc_cuda/columns.cuh"
 
 namespace apex_adapt::cuda {
 namespace {
 
-constexpr int kWidth = 4;  // serves every dtype, for half the code of two widths
-constexpr int kSlots = 2;  // the loads of each tensor that a thread has under way
+// The 16-byte loads of each tensor that a thread has under way. With the channels last it also
+// holds the statistics of each lane, which leaves registers for fewer.
+constexpr int kSlotsIfFirst = 4, kSlotsIfLast = 2;
 
 __device__ __forceinline__ float element(Array array, int64_t index, float absent = 0) {
   return array ? span_of(array + index).load(0) : absent;
@@ -24,7 +25,7 @@ __device__ __forceinline__ Channel<float> channel_of(const Op& op, int64_t sampl
 }
 
 // A piece of x and of dy, whose loads have been started.
-template <class Op>
+template <int kWidth, class Op>
 struct Inputs {
   Packet<kWidth> x, dy;
 
@@ -57,8 +58,9 @@ __device__ __forceinline__ void store_sums(const Op& op, int64_t sample, int64_t
   op.sums(1, sample, band)[index] = stored.second;
 }
 
-template <bool kForResult, class Op>
+template <int kWidth, bool kForResult, class Op>
 __global__ void __launch_bounds__(kThreads, 2) group_norm_channels_last_kernel(const Op op) {
+  constexpr int kSlots = kSlotsIfLast;
   const int channels = op.channels, pieces = divide_up(channels, kWidth);
   const int64_t thread = int64_t{blockIdx.x} * kThreads + threadIdx.x, row = thread / pieces;
   if (row >= op.partials.bands) return;
@@ -78,7 +80,7 @@ __global__ void __launch_bounds__(kThreads, 2) group_norm_channels_last_kernel(c
   };
 #pragma unroll 1
   for (int pixel = 0; pixel < count; pixel += kSlots) {
-    Inputs<Op> inputs[kSlots];
+    Inputs<kWidth, Op> inputs[kSlots];
     const auto start_of = [&](int slot) { return first + int64_t{pixel + slot} * channels; };
     each_lane<kSlots>([&](int slot) {
       if (pixel + slot < count) inputs[slot].start(op, start_of(slot), piece);
@@ -94,13 +96,15 @@ __global__ void __launch_bounds__(kThreads, 2) group_norm_channels_last_kernel(c
   });
 }
 
-template <bool kForResult, class Op>
-__global__ void __launch_bounds__(kThreads, kResidentIfLarge)
+template <int kWidth, bool kForResult, class Op>
+__global__ void __launch_bounds__(kThreads, 2)
     group_norm_channels_first_kernel(const Op op, Team team) {
-  const int64_t row = team.index(blockIdx.x) / op.bands;
-  const int64_t band = team.index(blockIdx.x) - row * op.bands, sample = row / op.channels;
+  constexpr int kSlots = kSlotsIfFirst;
+  // A 64-bit division is a subroutine of about a hundred instructions.
+  const uint32_t at = team.index(blockIdx.x), bands = op.bands, channels = op.channels;
+  const uint32_t row = at / bands, band = at - row * bands, sample = row / channels;
   const int64_t first = row * op.pixels + band * op.band;
-  const int index = row - sample * op.channels;
+  const int index = row - sample * channels;
   const bool has_work = sample < op.samples;
 
   Channel<float> own{};
@@ -112,7 +116,7 @@ __global__ void __launch_bounds__(kThreads, kResidentIfLarge)
       sums = {sums.first + terms.first, sums.second + terms.second};
     };
     const Share<kWidth, kSlots> share(team, op.pixels_in(band));
-    Inputs<Op> inputs[kSlots];
+    Inputs<kWidth, Op> inputs[kSlots];
     share.each_held([&](Piece piece) { inputs[piece.slot].start(op, first, piece); });
     share.each_held([&](Piece piece) {
       inputs[piece.slot].template use<kForResult>(op, first, piece, of, add);
@@ -152,37 +156,44 @@ __global__ void __launch_bounds__(kThreads, 2) group_norm_join_kernel(const Op o
   }
 }
 
-template <bool kForResult, class Op>
+template <int kWidth, bool kForResult, class Op>
 void queue_walk(const Call& call, const Op& op) {
   if (op.channels_last) {
     const int64_t threads = op.partials.bands * divide_up(op.channels, kWidth);
-    launch(group_norm_channels_last_kernel<kForResult, Op>, divide_up(threads, kThreads), call, op);
+    launch(group_norm_channels_last_kernel<kWidth, kForResult, Op>, divide_up(threads, kThreads),
+           call, op);
   } else {
-    const Team team(std::min(op.band, op.pixels), kSlots * kWidth);
+    const Team team(std::min(op.band, op.pixels), kSlotsIfFirst * kWidth);
+    if (op.partials.bands * op.channels >> 31) throw std::length_error("x has too many channels");
     const int blocks = team.blocks_for(op.partials.bands * op.channels);
-    launch(group_norm_channels_first_kernel<kForResult, Op>, blocks, call, op, team);
+    launch(group_norm_channels_first_kernel<kWidth, kForResult, Op>, blocks, call, op, team);
   }
 }
 
-template <class Op>
-Op queue_stages(const Call& call) {
+template <int kWidth, class Op>
+void queue_stages(const Call& call, Op& op) {
   // With the channels last, a band is short enough for the threads to fill a large GPU.
   constexpr int64_t kThreadsWanted = 1 << 17;
-  Op op(call);
   const int64_t pieces = op.samples * op.pixels * divide_up(op.channels, kWidth);
   op.cut_into_bands(call, op.channels_last ? std::clamp<int64_t>(pieces / kThreadsWanted, 16, 256)
-                                           : kThreads * kSlots * kWidth);
-  const Team team(op.bands * op.per_group, kWidth);
-  queue_walk<false>(call, op);
+                                           : kThreads * kSlotsIfFirst * kWidth);
+  const Team team(op.bands * op.per_group, 4);
+  queue_walk<kWidth, false>(call, op);
   launch(group_norm_join_kernel<Op>, team.blocks_for(op.samples * op.groups), call, op, team);
-  queue_walk<true>(call, op);
+  queue_walk<kWidth, true>(call, op);
+}
+
+template <class Op>
+Op queue(const Call& call) {
+  Op op(call);
+  with_width([&](auto width) { queue_stages<width>(call, op); }, op.x);
   return op;
 }
 
-APEX_LAYER_KERNEL(group_norm)(const Call& call) { queue_stages<GroupNormForward>(call); }
+APEX_LAYER_KERNEL(group_norm)(const Call& call) { queue<GroupNormForward>(call); }
 
 APEX_LAYER_KERNEL(group_norm_backward)(const Call& call) {
-  const auto op = queue_stages<GroupNormBackward>(call);
+  const auto op = queue<GroupNormBackward>(call);
   if (op.dweight) add_bands(call, op.partials, op.channels, op.dweight, op.dbias);
 }
 

@@ -180,3 +180,12 @@ def test_without_a_toolkit_pip_fetches_nvcc_and_builds_the_listed_architecture(t
     assert name.startswith("apex_adapt_backends/cuda/_kernels")
     assert load_extension(extension, "from_pypi").toolkit_version() == 13_000
     assert targets(cuobjdump("-lelf", extension)) == {"86"}
+
+
+@pytest.mark.parametrize(("layout", "in_flight"), [("first", 4), ("last", 2)])
+def test_a_16_bit_group_norm_loads_128_bits_at_a_time(extension, cuobjdump, layout, in_flight):
+    functions = cuobjdump("-sass", extension).split("Function : ")[1:]
+    copies = [code for code in functions if re.match(rf"\w+channels_{layout}_kernelILi8", code)]
+    assert copies
+    for code in copies:
+        assert len(re.findall(r"\bLDG[\w.]*\.128", code)) >= in_flight
