@@ -7,13 +7,28 @@
 
 namespace apex_adapt::cuda {
 
+// The rows of the logits are contiguous, unless the op has a `stride`.
+template <class Op, class = void>
+constexpr bool kIsSpaced = false;
+template <class Op>
+constexpr bool kIsSpaced<Op, std::void_t<decltype(Op::stride)>> = true;
+
+template <class Op>
+__device__ __forceinline__ int64_t row_stride(const Op& op) {
+  if constexpr (kIsSpaced<Op>) {
+    return op.stride;
+  } else {
+    return op.classes;
+  }
+}
+
 // Calls `visit(first column, piece, logits)`, where the piece counts from that column.
 //
 // A vocabulary is often odd, which would leave most rows unaligned. So a row's first few elements
 // go apart, up to a multiple of kWidth from the start of the tensor.
 template <int kWidth, class Op, class Visit>
 __device__ __forceinline__ void stream(const Op& op, const Team& team, int64_t row, Visit visit) {
-  const int64_t start = row * op.classes;
+  const int64_t start = row * row_stride(op);
   const int classes = op.classes, tile = team.size() * kHeld * kWidth, head = -start & (kWidth - 1);
 #pragma unroll 1
   for (int first = 0, next = head ? head : tile; first < classes; first = next, next += tile) {

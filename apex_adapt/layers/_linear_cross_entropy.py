@@ -1,35 +1,38 @@
-"""A model's head and its cross entropy in one, without ever holding all the logits.
+"""A model's head and its cross entropy in one, which holds only a chunk of the logits.
 
-The rows are taken a chunk at a time. The vendor's matmul makes a chunk's logits, one kernel turns
-them into the losses and, in place, into their own gradient, and two more matmuls pass that on.
+The vendor's matmul makes a chunk's logits, one kernel turns them into the losses and, in place,
+into their own gradient, and two more matmuls pass that on. Those two run at one of three times:
 
-A summed loss gets a single number from backward, so its gradients can be made along with it and
-multiplied later. Otherwise backward makes the logits again, which costs a third more. It does so
-in fp16 too, where a gradient made before the loss scale is known would underflow.
+- Held: a short batch is one chunk, which waits for backward. Each gradient is then one matmul.
+- Early: a summed loss gets a single number from backward, so its gradients can be summed over the
+  chunks in forward, and multiplied later.
+- Otherwise backward makes the logits again, which costs a third more.
 """
 
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Any, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..amp import _widen
-from ._arguments import (
-    autocast_dtype,
-    check_device,
-    check_probability,
-    dtype_or_type,
-    is_transformed,
-    result_dtype,
+from . import _head
+from ._arguments import autocast_dtype, check_probability, is_transformed, result_dtype
+from ._dense import fused_dense
+from ._logit_loss import (
+    EVERY_OPTION,
+    FORMULA,
+    Formula,
+    capped,
+    logit_gradient,
+    logit_loss,
+    losses,
+    losses_by_formula,
 )
-from ._cross_entropy import cross_entropy
-from ._dense import check_dense, fused_dense
-from ._op import FLOATS, check, declare, empty_statistic, wide
-from ._weight_grad import weight_grad
+from ._matmul import multiply, widens_quickly
+from ._op import FLOATS, check, declare
 
 if TYPE_CHECKING:
     from ..conformance._layer_ops import Trial
@@ -65,24 +68,29 @@ def linear_cross_entropy(
         softcap: Replaces each scaled logit z by softcap * tanh(z / softcap), as Gemma does.
         z_loss: Adds z_loss * logsumexp(logits)^2 to each row's loss.
         logit_scale: Multiplies the logits first.
-        chunk_size: The most rows whose logits are held at once. The default is at least 512, and
-            at least the number of features, since the matmuls of a smaller chunk wait for memory.
+        chunk_size: The rows whose logits are held at once. The default is at least 512, and at
+            least the number of features. A batch is held whole if that takes less memory than the
+            fp32 sum of its chunks' gradients would.
         skip_ignored: Leaves ignored rows out of the matmuls. On an accelerator, finding them waits
-            for the device, so turn it off in order to capture a CUDA graph.
+            for the device, so it is not done while a graph is being captured.
     """
-    check_dense(hidden, weight, bias, "hidden")
-    _check_labels(labels, hidden, weight)
-    _check_options(reduction, label_smoothing, softcap, z_loss, logit_scale, chunk_size)
+    _head.check_head(hidden, weight, labels, bias)
+    _head.check_head_options(softcap, logit_scale, chunk_size)
+    _check_options(reduction, label_smoothing, z_loss)
     dtype = autocast_dtype(hidden) or result_dtype(hidden, weight)
-    formula = (label_smoothing, ignore_index, softcap or 0.0, z_loss, logit_scale)
-    summed = reduction != "none"
-    is_early = summed and dtype is not torch.float16 and torch.is_grad_enabled()
-    early = [is_early and x is not None and x.requires_grad for x in (hidden, weight, bias)]
+    formula = Formula(label_smoothing, ignore_index, softcap or 0.0, z_loss, logit_scale)
     rows, flat_labels = hidden.reshape(labels.numel(), weight.shape[1]), labels.reshape(-1)
-    options = (dtype, chunk_size or 0, skip_ignored, *formula)
-    loss = head_loss(rows, weight, bias, flat_labels, summed, early, *options)[0]
+    kept = None
+    if skip_ignored and _head.is_eager(hidden) and _head.is_eager(labels):
+        kept, skip_ignored = _head.kept_rows(flat_labels, ignore_index), False
+    inputs = _head.gathered(rows, kept), weight, bias, _head.gathered(flat_labels, kept)
+
+    summed, limit = reduction != "none", _head.most_rows(weight, chunk_size)
+    early, holds = _plan(inputs, summed and _can_be_early(dtype, hidden.device, formula), limit)
+    options = (dtype, limit, skip_ignored and not holds, *formula)
+    loss = head_loss(*inputs, summed, early, holds, *options)[0]
     if reduction != "mean":
-        return loss if summed else loss.view(labels.shape)
+        return loss if summed else _head.scattered(loss, kept, len(rows)).view(labels.shape)
     # As in torch, the mean of no rows is NaN, and its gradients are zeros.
     count = (labels != ignore_index).sum()
     return (loss / count.clamp(min=1)).masked_fill(count == 0, math.nan)
@@ -113,204 +121,154 @@ class FusedLinearCrossEntropy(nn.Linear):
         if labels is not None:
             return linear_cross_entropy(input, self.weight, labels, self.bias, **self.options)
         softcap, scale = self.options.get("softcap"), self.options.get("logit_scale", 1.0)
-        return _capped(fused_dense(input, self.weight, self.bias), softcap or 0.0, scale)
+        return capped(fused_dense(input, self.weight, self.bias), softcap or 0.0, scale)
 
     def extra_repr(self) -> str:
         return ", ".join([super().extra_repr(), *(f"{k}={v!r}" for k, v in self.options.items())])
 
 
-def _check_labels(labels: Tensor, hidden: Tensor, weight: Tensor) -> None:
-    if dtype_or_type(labels) is not torch.int64:
-        raise TypeError(f"labels must be int64 indices in a tensor, not {dtype_or_type(labels)}")
-    check_device("labels", labels, hidden)
-    if labels.shape != hidden.shape[:-1]:
-        raise ValueError(
-            f"labels have shape {tuple(labels.shape)}; there must be one for each row of hidden, "
-            f"which is {tuple(hidden.shape[:-1])}"
-        )
-    if weight.shape[0] == 0:
-        raise ValueError("weight has no row, so there is no class")
-
-
-def _check_options(
-    reduction: str,
-    smoothing: float,
-    softcap: float | None,
-    z_loss: float,
-    scale: float,
-    chunk_size: int | None,
-) -> None:
+def _check_options(reduction: str, smoothing: float, z_loss: float) -> None:
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction is {reduction!r}; use 'mean', 'sum' or 'none'")
     check_probability("label_smoothing", smoothing)
-    if softcap is not None and not 0 < softcap < math.inf:
-        raise ValueError(f"softcap must be a positive number or None, not {softcap}")
     if not 0 <= z_loss < math.inf:
         raise ValueError(f"z_loss must be 0 or a positive number, not {z_loss}")
-    if isinstance(scale, Tensor) or not -math.inf < scale < math.inf:
-        raise ValueError(f"logit_scale must be a finite number, and not a tensor; it is {scale}")
-    if chunk_size is not None and not (isinstance(chunk_size, int) and chunk_size > 0):
-        raise ValueError(f"chunk_size must be a positive int or None, not {chunk_size!r}")
 
 
-_FORMULA = "float smoothing, int padding_idx, float softcap, float z_loss, float scale"
-_OPTIONS = f"ScalarType dtype, int chunk_size, bool skip_ignored, {_FORMULA}"
+def _plan(inputs: Sequence[Any], can_be_early: bool, limit: int) -> tuple[list[bool], bool]:
+    """Which gradients are made early, and whether the logits are held instead."""
+    hidden, weight = inputs[:2]
+    wanted = [torch.is_grad_enabled() and x is not None and x.requires_grad for x in inputs[:3]]
+    if wanted[1] and weight.itemsize == 2:
+        limit += 2 * weight.shape[1]  # So many rows of logits are as large as the fp32 sum.
+    if any(wanted) and (wanted[1] or not can_be_early) and hidden.shape[0] <= limit:
+        return [False] * 3, True
+    return [want and can_be_early for want in wanted], False
 
 
-class _Formula(NamedTuple):
-    smoothing: float
-    padding_idx: int
-    softcap: float  # 0 for none
-    z_loss: float
-    scale: float
+def _can_be_early(dtype: torch.dtype, device: torch.device, formula: Formula) -> bool:
+    """In fp16 that takes a `_boost`, whose products need fp32, and which a z-loss may overflow."""
+    return dtype is not torch.float16 or (not formula.z_loss and widens_quickly(dtype, device))
 
 
-def _capped(logits: Tensor, softcap: float, scale: float) -> Tensor:
-    logits = logits if scale == 1 else logits * scale
-    return softcap * (logits / softcap).tanh() if softcap else logits
-
-
-def _losses(logits: Tensor, labels: Tensor, formula: _Formula) -> Tensor:
-    logits = _capped(wide(logits), formula.softcap, formula.scale)
-    loss, lse = cross_entropy.reference(logits, labels, formula.smoothing, formula.padding_idx)
-    return loss + formula.z_loss * lse * lse if formula.z_loss else loss
-
-
-def _logit_gradient(logits: Tensor, labels: Tensor, dloss: Tensor, formula: _Formula) -> Tensor:
-    """In the logits' dtype, and exactly 0 in an ignored row."""
-    capped, classes = _capped(wide(logits), formula.softcap, formula.scale), logits.shape[1]
-    lse = capped.logsumexp(1, keepdim=True)
-    is_label = labels[:, None] == torch.arange(classes, device=labels.device)
-    slope = (1 + 2 * formula.z_loss * lse) * (capped - lse).exp() - formula.smoothing / classes
-    slope = torch.where(is_label, slope - (1 - formula.smoothing), slope)
-    if formula.softcap:
-        slope = slope * (1 - (capped / formula.softcap) ** 2)
-    gradient = slope * (dloss[:, None] * formula.scale)
-    return gradient.masked_fill((labels == formula.padding_idx)[:, None], 0).to(logits.dtype)
-
-
-@declare(
-    f"logit_loss(Tensor(a!) logits, Tensor labels, Tensor? dloss, {_FORMULA}) -> Tensor loss",
-    shapes=lambda logits, *_: empty_statistic(logits),
-    flops=8,
-)
-def logit_loss(logits: Tensor, labels: Tensor, dloss: Tensor | None, *formula: Any) -> Tensor:
-    """Returns each row's loss. Given `dloss`, it overwrites the logits with their gradient.
-
-    A label out of range is an IndexError, or an assertion on the device.
-    """
-    loss = _losses(logits, labels, _Formula(*formula))
-    if dloss is not None:
-        logits.copy_(_logit_gradient(logits, labels, dloss, _Formula(*formula)))
-    return loss
+def _boost(dtype: torch.dtype, formula: Formula) -> float:
+    """Stands in for the loss scale in an early gradient. A logit's own is at most `scale`."""
+    if dtype is not torch.float16:
+        return 1.0
+    return 2.0**15 / abs(formula.scale or 1.0)
 
 
 def _in_chunks(
     inputs: Sequence[Any],
     dloss: Tensor | None,
     wanted: Sequence[bool],
+    may_round: bool,
     dtype: torch.dtype,
-    chunk_size: int,
+    limit: int,
     skip_ignored: bool,
     *formula: Any,
 ) -> tuple[Tensor, list[Tensor | None]]:
     """Each row's loss, and the `wanted` gradients of hidden, weight and bias, all in fp32."""
     hidden, weight, bias, labels = inputs
-    total = _sum_dtype(dtype)
-    kept = _kept_rows(labels, _Formula(*formula).padding_idx) if skip_ignored else None
-    x, labels, dloss = (_gathered(tensor, kept) for tensor in (hidden, labels, dloss))
-    x, w, b = (_for_matmul(tensor, dtype) for tensor in (x, weight, bias))
+    total = _head.sum_dtype(dtype)
+    kept = _head.kept_rows(labels, Formula(*formula).padding_idx) if skip_ignored else None
+    x, labels, dloss = (_head.gathered(tensor, kept) for tensor in (hidden, labels, dloss))
+    x, w, b = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
 
-    loss = x.new_empty(len(x), dtype=total)
-    dx = torch.empty_like(x) if wanted[0] else None
-    dweight = torch.zeros_like(w, dtype=total) if wanted[1] else None
-    dbias = torch.zeros_like(b, dtype=total) if wanted[2] else None
-    size = _rows_per_chunk(len(x), len(w), w.shape[1], chunk_size)
-    buffer = x.new_empty(min(size, len(x)), len(w))
-    with torch.autocast(x.device.type, enabled=False):
-        for start in range(0, len(x), size):
-            rows = slice(start, start + size)
-            logits = buffer[: len(x) - start]
-            if b is None:
-                torch.mm(x[rows], w.T, out=logits)
-            else:
-                torch.addmm(b, x[rows], w.T, out=logits)
-            of_rows = None if dloss is None else dloss[rows]
-            loss[rows] = logit_loss(logits, labels[rows], of_rows, *formula)
-            if dx is not None:
-                torch.mm(logits, w, out=dx[rows])
-            if dweight is not None:
-                weight_grad(x[rows], logits, dweight, True)
-            if dbias is not None:
-                dbias += logits.sum(0, dtype=total)
-    dhidden = None if dx is None else _scattered(dx.to(total), kept, len(hidden))
-    return _scattered(loss, kept, len(hidden)), [dhidden, dweight, dbias]
+    new = x.new_empty if len(x) else x.new_zeros
+    loss = new(len(x), dtype=total)
+    dx = new(x.shape, dtype=dtype if may_round else total) if wanted[0] else None
+    dweight = new(w.shape, dtype=total) if wanted[1] else None
+    dbias = new(len(w), dtype=total) if wanted[2] else None
+    chunks = _head.chunks(len(x), limit)
+    room = _head.room_for_logits(x, chunks[0].stop if chunks else 0, len(w), dtype)
+    for rows in chunks:
+        logits = multiply(x[rows], w.T, _head.logits_in(room, len(x[rows]), len(w)), b)
+        of_rows = None if dloss is None else dloss[rows]
+        loss[rows] = logit_loss(logits, labels[rows], of_rows, *formula)
+        if dx is not None:
+            multiply(logits, w, dx[rows], None, may_round)
+        if dweight is not None:
+            multiply(logits.T, x[rows], dweight, dweight if rows.start else None, may_round)
+        if dbias is not None:
+            _head.sum_rows(logits, dbias, bool(rows.start), may_round)
+    dhidden = None if dx is None else _head.scattered(dx.to(total), kept, len(hidden))
+    return _head.scattered(loss, kept, len(hidden)), [dhidden, dweight, dbias]
 
 
-def _sum_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
+def _forward(*args: Any) -> Any:
+    hidden, weight, bias, labels, summed, early, holds, dtype, limit, _, *formula = args
+    room = _head.room_for_logits(hidden, len(hidden), len(weight), dtype) if holds else None
+    gradients: Sequence[Tensor | None] = [None] * 3
+    with torch.autocast(hidden.device.type, enabled=False):
+        if room is not None and len(hidden):
+            logits = _head.logits_in(room, len(hidden), len(weight))
+            bias = None if bias is None else bias.to(dtype)
+            multiply(hidden.to(dtype), weight.to(dtype).T, logits, bias)
+            loss = _held_losses(logits, labels, None, limit, formula)
+        else:
+            boost, dloss = _boost(dtype, Formula(*formula)), None
+            if any(early):
+                dloss = torch.full_like(labels, boost, dtype=_head.sum_dtype(dtype))
+            may_round = dtype is not torch.float16
+            loss, gradients = _in_chunks(args[:4], dloss, early, may_round, *args[7:])
+    return loss.sum() if summed else loss, *gradients, room
 
 
-def _for_matmul(x: Tensor | None, dtype: torch.dtype) -> Any:
-    """x rounded to `dtype`. It is widened again for a CPU that would emulate such a matmul."""
-    if x is None:
-        return None
-    x = x.to(dtype)
-    return x.float() if x.is_cpu and dtype.itemsize == 2 and _widen.is_slow(dtype) else x
+def _backward(dloss: Tensor, *args: Any) -> Any:
+    *inputs, room, may_overwrite, wanted = args[:7]
+    with torch.autocast(dloss.device.type, enabled=False):
+        if room is None or not len(dloss):
+            _, gradients = _in_chunks(inputs, dloss, wanted, True, *args[7:])
+        else:
+            room = room if may_overwrite else room.clone()
+            logits = _head.logits_in(room, len(dloss), len(inputs[1]))
+            _held_losses(logits, inputs[3], dloss, args[8], args[10:])
+            gradients = _gradients_at_once(logits, *inputs[:2], wanted)
+    return tuple(None if g is None else g.to(x.dtype) for g, x in zip(gradients, inputs))
 
 
-def _kept_rows(labels: Tensor, ignore_index: int) -> Tensor | None:
-    """The indices of the rows that count, or None if all do."""
-    counts = (labels != ignore_index).cpu()
-    return None if counts.all() else counts.nonzero()[:, 0].to(labels.device)
+def _held_losses(logits: Tensor, labels: Tensor, dloss: Any, limit: int, formula: Any) -> Tensor:
+    """Still a chunk at a time, since a backend without a kernel makes fp32 copies of its logits."""
+    parts = [
+        logit_loss(logits[rows], labels[rows], None if dloss is None else dloss[rows], *formula)
+        for rows in _head.chunks(len(logits), limit)
+    ]
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
-def _gathered(x: Tensor | None, kept: Tensor | None) -> Any:
-    return x if x is None or kept is None else x.index_select(0, kept)
-
-
-def _scattered(x: Tensor, kept: Tensor | None, rows: int) -> Tensor:
-    return x if kept is None else x.new_zeros((rows, *x.shape[1:])).index_put_((kept,), x)
-
-
-def _rows_per_chunk(rows: int, classes: int, features: int, limit: int) -> int:
-    """Chunks of about one size, which is a multiple of the matmul's tiles where it can be."""
-    limit = limit or max(512, features, 2**24 // classes)
-    even = math.ceil(rows / math.ceil(rows / limit)) if rows else 1
-    return min(math.ceil(even / 64) * 64, limit)
-
-
-def _forward_in_chunks(*args: Any) -> Any:
-    *inputs, summed, early = args[:6]
-    ones = torch.ones_like(inputs[3], dtype=_sum_dtype(args[6])) if any(early) else None
-    loss, gradients = _in_chunks(inputs, ones, early, *args[6:])
-    return loss.sum() if summed else loss, *gradients
-
-
-def _backward_in_chunks(dloss: Tensor, *args: Any) -> Any:
-    _, gradients = _in_chunks(args[:4], dloss, *args[4:])
-    return tuple(None if g is None else g.to(x.dtype) for g, x in zip(gradients, args))
+def _gradients_at_once(
+    dlogits: Tensor, hidden: Tensor, weight: Tensor, wanted: Sequence[bool]
+) -> list[Tensor | None]:
+    dtype, total, new = dlogits.dtype, _head.sum_dtype(dlogits.dtype), dlogits.new_empty
+    dhidden = dweight = dbias = None
+    if wanted[0]:
+        dhidden = multiply(dlogits, weight.to(dtype), new(hidden.shape))
+    if wanted[1]:
+        dweight = new(weight.shape, dtype=_head.product_dtype(weight, dtype))
+        multiply(dlogits.T, hidden.to(dtype), dweight)
+    if wanted[2]:
+        dbias = _head.sum_rows(dlogits, new(len(weight), dtype=total))
+    return [dhidden, dweight, dbias]
 
 
 def _shapes(*args: Any) -> Any:
-    *inputs, labels, summed, early, dtype = args[:7]
-    loss = labels.new_empty(() if summed else labels.shape, dtype=_sum_dtype(dtype))
-    return loss, *(loss.new_empty(x.shape) if made else None for x, made in zip(inputs, early))
+    *inputs, labels, summed, early, holds, dtype = args[:8]
+    loss = labels.new_empty(() if summed else labels.shape, dtype=_head.sum_dtype(dtype))
+    gradients = (loss.new_empty(x.shape) if made else None for x, made in zip(inputs, early))
+    rows, classes = labels.shape[0], inputs[1].shape[0]
+    return loss, *gradients, _head.room_for_logits(loss, rows, classes, dtype) if holds else None
 
 
-def _backward_shapes(dloss: Tensor, *args: Any) -> Any:
-    return tuple(x.new_empty(x.shape) if wanted else None for x, wanted in zip(args, args[4]))
-
-
-def _all_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return F.linear(hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+_OPTIONS = f"ScalarType dtype, SymInt chunk_size, bool skip_ignored, {FORMULA}"
 
 
 @declare(
     "head_loss(Tensor hidden, Tensor weight, Tensor? bias, Tensor labels, bool summed, "
-    f"bool[3] early, {_OPTIONS}) -> (Tensor loss, Tensor dhidden, Tensor dweight, Tensor dbias)",
+    f"bool[3] early, bool holds, {_OPTIONS}) "
+    "-> (Tensor loss, Tensor dhidden, Tensor dweight, Tensor dbias, Tensor held)",
     shapes=_shapes,
-    composition=_forward_in_chunks,
+    composition=_forward,
 )
 def head_loss(
     hidden: Tensor,
@@ -319,6 +277,7 @@ def head_loss(
     labels: Tensor,
     summed: bool,
     early: Sequence[bool],
+    holds: bool,
     dtype: torch.dtype,
     chunk_size: int,
     skip_ignored: bool,
@@ -326,18 +285,20 @@ def head_loss(
 ) -> Any:
     """Each row's loss or, if `summed`, their sum, from matmuls in `dtype`.
 
-    The other results are the fp32 gradients of that sum, for the inputs that `early` marks. This
-    form holds all the logits and leaves the gradients to autograd, so it makes none.
+    The other results are for backward: the fp32 gradients of `_boost` times that sum, for the
+    inputs that `early` marks, and the memory of the logits if it `holds` them. This form leaves the
+    gradients to autograd, so it makes none of those.
     """
-    loss = _losses(_all_logits(hidden, weight, bias, dtype), labels, _Formula(*formula))
-    return loss.sum() if summed else loss, None, None, None
+    loss = losses(_head.all_logits(hidden, weight, bias, dtype), labels, Formula(*formula))
+    return loss.sum() if summed else loss, None, None, None, None
 
 
 @declare(
     "head_loss_backward(Tensor dloss, Tensor hidden, Tensor weight, Tensor? bias, Tensor labels, "
-    f"bool[3] wanted, {_OPTIONS}) -> (Tensor dhidden, Tensor dweight, Tensor dbias)",
-    shapes=_backward_shapes,
-    composition=_backward_in_chunks,
+    f"Tensor? held, bool may_overwrite, bool[3] wanted, {_OPTIONS}) "
+    "-> (Tensor dhidden, Tensor dweight, Tensor dbias)",
+    shapes=lambda dloss, *args: _head.empty_gradients(args, args[6]),
+    composition=_backward,
 )
 def head_loss_backward(
     dloss: Tensor,
@@ -345,62 +306,58 @@ def head_loss_backward(
     weight: Tensor,
     bias: Tensor | None,
     labels: Tensor,
+    held: Tensor | None,
+    may_overwrite: bool,
     wanted: Sequence[bool],
     dtype: torch.dtype,
     chunk_size: int,
     skip_ignored: bool,
     *formula: Any,
 ) -> Any:
-    """The `wanted` gradients, each in its input's dtype, given that of each row's loss."""
-    logits = _all_logits(hidden, weight, bias, dtype)
-    dlogits = _logit_gradient(logits, labels, dloss, _Formula(*formula))
-    return (
-        (dlogits @ weight.to(dtype)).to(hidden.dtype) if wanted[0] else None,
-        (dlogits.T @ hidden.to(dtype)).to(weight.dtype) if wanted[1] else None,
-        dlogits.sum(0).to(bias.dtype) if wanted[2] and bias is not None else None,
-    )
+    """The `wanted` gradients, each in its input's dtype, given that of each row's loss.
+
+    Only a caller that no tracer is watching lets it overwrite the `held` logits.
+    """
+    logits = _head.all_logits(hidden, weight, bias, dtype)
+    dlogits = logit_gradient(logits, labels, dloss, Formula(*formula))
+    return _head.all_gradients(dlogits, (hidden, weight, bias), wanted)
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-    ctx.mark_non_differentiable(*(gradient for gradient in output[1:] if gradient is not None))
+    ctx.mark_non_differentiable(*(extra for extra in output[1:] if extra is not None))
     ctx.save_for_backward(*inputs[:4], *output[1:])
-    ctx.options = inputs[6:]
+    ctx.options, ctx.is_spent = inputs[7:], False
 
 
-def _backward(ctx: Any, dloss: Tensor, *_: Any) -> Any:
-    *inputs, labels, dhidden, dweight, dbias = ctx.saved_tensors
-    early, wanted = (dhidden, dweight, dbias), list(ctx.needs_input_grad[:3])
-    missing = any(want and gradient is None for want, gradient in zip(wanted, early))
-    if missing or torch.is_grad_enabled() or is_transformed(dloss):
-        return head_loss_backward(dloss.expand(labels.shape), *inputs, labels, wanted, *ctx.options)
-    # Not in place, since backward may run again. `out` spares a wide copy on an accelerator.
-    return tuple(
-        torch.mul(gradient, dloss, out=gradient.new_empty(x.shape, dtype=x.dtype)) if want else None
-        for gradient, x, want in zip(early, inputs, wanted)
-    )
+def _differentiate(ctx: Any, dloss: Tensor, *_: Any) -> Any:
+    """It works in the memory of what forward left, so a second backward starts from the inputs."""
+    *inputs, labels, dhidden, dweight, dbias, held = ctx.saved_tensors
+    early, wanted = [dhidden, dweight, dbias], list(ctx.needs_input_grad[:3])
+    if ctx.is_spent or torch.is_grad_enabled() or is_transformed(dloss):
+        early, held = [None] * 3, None
+    spends = _head.is_eager(dloss)
+    ctx.is_spent = ctx.is_spent or spends
+    if any(want and gradient is None for want, gradient in zip(wanted, early)):
+        held = held.data if spends and held is not None else held  # which keeps its version
+        dloss = dloss.expand(labels.shape)
+        return head_loss_backward(dloss, *inputs, labels, held, spends, wanted, *ctx.options)
+
+    def scaled(gradient: Any, dtype: torch.dtype) -> Tensor:
+        if spends and gradient.dtype is dtype:
+            return gradient.data.mul_(factor)  # type: ignore[no-any-return]
+        # `out` spares a wide copy on an accelerator.
+        return torch.mul(gradient, factor, out=torch.empty_like(gradient, dtype=dtype))
+
+    factor = dloss / _boost(ctx.options[0], Formula(*ctx.options[3:]))
+    return tuple(scaled(g, x.dtype) if want else None for g, x, want in zip(early, inputs, wanted))
 
 
-head_loss.differentiate(_save, _backward)
-
-
-_EVERY_OPTION = {"label_smoothing": 0.2, "softcap": 3.0, "z_loss": 0.05, "logit_scale": 0.7}
-
-
-def _losses_by_formula(logits: Tensor, labels: Tensor, options: dict[str, float]) -> Tensor:
-    """With 2 as the ignored label."""
-    logits = logits * options.get("logit_scale", 1)
-    if "softcap" in options:
-        logits = options["softcap"] * (logits / options["softcap"]).tanh()
-    smoothing = options.get("label_smoothing", 0.0)
-    loss = F.cross_entropy(
-        logits, labels, reduction="none", ignore_index=2, label_smoothing=smoothing
-    )
-    return loss + options.get("z_loss", 0) * logits.logsumexp(1).square() * (labels != 2)
+head_loss.differentiate(_save, _differentiate)
 
 
 @check(FLOATS, ["mean", "sum", "none"], ["plain", "every_option"])
 def _check_head_loss(trial: Trial, dtype: torch.dtype, reduction: str, form: str) -> None:
-    options = _EVERY_OPTION if form == "every_option" else {}
+    options = EVERY_OPTION if form == "every_option" else {}
 
     def layer(hidden: Tensor, weight: Tensor, *rest: Any) -> Tensor:
         *bias, labels, chunking = rest
@@ -409,14 +366,14 @@ def _check_head_loss(trial: Trial, dtype: torch.dtype, reduction: str, form: str
 
     def oracle(hidden: Tensor, weight: Tensor, *rest: Any) -> Tensor:
         *bias, labels, _ = rest
-        loss = _losses_by_formula(F.linear(hidden, weight, *bias), labels, options)
+        loss = losses_by_formula(F.linear(hidden, weight, *bias), labels, options)
         return {"none": loss, "sum": loss.sum(), "mean": loss.sum() / (labels != 2).sum()}[
             reduction
         ]
 
     for rows, classes, chunking in [
-        (37, 40, {"chunk_size": 8}),
-        (7, 1031, {"chunk_size": 3, "skip_ignored": False}),
+        (67, 40, {"chunk_size": 8}),
+        (37, 1031, {"chunk_size": 3, "skip_ignored": False}),
         (4, 8195, {}),
     ]:
         labels = (torch.arange(rows) * 7919 - 1) % classes  # the first is the last class
@@ -426,33 +383,3 @@ def _check_head_loss(trial: Trial, dtype: torch.dtype, reduction: str, form: str
         slack = trial.rounding(dtype)
         loss = trial.compare(layer, oracle, inputs, [labels, chunking], slack, 2 * slack)
         trial.require(loss.dtype is torch.float32, f"the loss is {loss.dtype}")
-
-
-@check(FLOATS, ["plain", "every_option"])
-def _check_logit_loss(trial: Trial, dtype: torch.dtype, form: str) -> None:
-    """The kernel alone, where no matmul's rounding can hide an error."""
-    options = _EVERY_OPTION if form == "every_option" else {}
-    formula = _Formula(0.2, 2, 3.0, 0.05, 0.7) if options else _Formula(0.0, 2, 0.0, 0.0, 1.0)
-    for index, (rows, classes) in enumerate([(0, 8), (3, 1), (5, 7), *trial.FEW_SIZES, (3, 50257)]):
-        trial.restart("offset" if index % 2 else "aligned")
-        labels = (torch.arange(rows) * 7919 - 1) % classes
-        labels[2::3] = 2
-        values, dloss = trial.random(dtype, rows, classes, std=3), trial.random(torch.float32, rows)
-        exact = values.double().requires_grad_()
-        expected = _losses_by_formula(exact, labels, options)
-        (gradient,) = torch.autograd.grad(expected, exact, dloss.double())
-        logits, labels = trial.place(values), trial.place(labels)
-        for given, left in ((None, exact), (trial.place(dloss), gradient)):
-            trial.require_close("the loss", logit_loss(logits, labels, given, *formula), expected)
-            trial.require_close("what is left of the logits", logits, left)
-
-
-@check([math.inf, math.nan], needs_inf=True)
-def _check_logit_loss_passes_an_overflow_on(trial: Trial, value: float) -> None:
-    labels, dloss = trial.place(torch.tensor([0, 0])), trial.place(torch.ones(2))
-
-    def gradient(logits: Tensor) -> Tensor:
-        logit_loss(logits, labels, dloss, *_Formula(0.0, -100, 0.0, 0.0, 1.0))
-        return logits
-
-    trial.require_overflow_to_show(gradient, value)

@@ -55,7 +55,7 @@ def _add_product(x: Tensor, dy: Tensor, out: Tensor, may_round: bool) -> None:
     a matmul that cannot widen its result `may_round` it to x's dtype first.
     """
     if may_round and out.dtype is not x.dtype:
-        rows = max(_BLOCK // max(x.shape[1], 1), 1024)
+        rows = 1024 if x.is_cpu else max(_BLOCK // max(x.shape[1], 1), 1024)
         for block, columns in zip(out.split(rows), dy.split(rows, 1)):
             block += columns.T @ x
     else:

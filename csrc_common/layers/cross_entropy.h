@@ -7,7 +7,7 @@ namespace apex_adapt {
 namespace {
 
 struct CrossEntropy {
-  int64_t rows, classes;
+  int64_t rows, classes, stride;  // the stride is that of the rows of `logits`
   float smoothing;
   int64_t padding_idx;
   Array logits;
@@ -18,7 +18,9 @@ struct CrossEntropy {
     classes = call["logits"].size(1);
     smoothing = call["smoothing"].number;
     padding_idx = call["padding_idx"].integer;
-    logits = call["logits"].floats(rows * classes);
+    const Rows spaced = call["logits"].rows(rows, classes);
+    logits = spaced.first;
+    stride = spaced.stride;
     labels = call["labels"].int64s(rows);
   }
 
@@ -35,6 +37,7 @@ struct CrossEntropyForward : CrossEntropy {
   float* lse;
 
   explicit CrossEntropyForward(const Call& call) : CrossEntropy(call) {
+    logits = call["logits"].floats(rows * classes);  // These rows must be contiguous.
     loss = call["loss"].float32s(rows);
     lse = call["lse"].float32s(rows);
   }
@@ -53,6 +56,7 @@ struct CrossEntropyBackward : CrossEntropy {
   Array dx;
 
   explicit CrossEntropyBackward(const Call& call) : CrossEntropy(call) {
+    logits = call["logits"].floats(rows * classes);  // These rows must be contiguous.
     dloss = call["dloss"].float32s(rows);
     lse = call["lse"].float32s(rows);
     dx = call["dx"].floats(rows * classes, logits.dtype);

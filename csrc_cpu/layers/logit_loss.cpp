@@ -9,7 +9,7 @@ namespace {
 void logit_loss(LogitLoss op, Task task) {
   const auto capped = [&](Floats stored) LAMBDA_INLINE { return op.capped(stored); };
   for (int64_t row = task.first; row < task.last; ++row) {
-    const Array logits = op.logits + row * op.classes;
+    const Array logits = op.logits + row * op.stride;
     if (op.labels[row] == op.padding_idx) {
       op.loss[row] = 0;
       if (op.dloss) clear(logits, op.classes);
@@ -23,11 +23,11 @@ void logit_loss(LogitLoss op, Task task) {
     if (!op.dloss) continue;
 
     const auto gradient = [&](Floats x, float target) LAMBDA_INLINE {
-      return op.gradient(totals, x, Math<Floats>::exp(x - totals.lse), target);
+      return op.gradient(totals, x, Math<Floats>::exp(x - totals.largest), target);
     };
     const float elsewhere = op.target(false);
     sweep(op.classes, [&](Lanes at) LAMBDA_INLINE {
-      at.prefetch(logits + op.classes);
+      at.prefetch(logits + op.stride);
       at.store(logits, gradient(capped(at.load(logits)), elsewhere));
     });
     label.store(logits, gradient(at_label, op.target(true)));

@@ -12,7 +12,7 @@ __global__ void __launch_bounds__(kThreads, kResidentIfLarge)
   const int64_t row = team.index(blockIdx.x);
   const int64_t label = row < op.rows ? op.labels[row] : op.padding_idx;
   const bool counts = label != op.padding_idx, valid = counts && label >= 0 && label < op.classes;
-  const float at_label = valid ? span_of(op.logits + (row * op.classes + label)).load(0) : 0;
+  const float at_label = valid ? span_of(op.logits + (row * op.stride + label)).load(0) : 0;
   const auto capped = [&](float stored) { return op.capped(stored); };
   const LogitSums of = sum_logits<kWidth>(op, team, row, counts, capped);
   __syncthreads();  // the label's logit must be read before another thread overwrites it
@@ -29,9 +29,9 @@ __global__ void __launch_bounds__(kThreads, kResidentIfLarge)
     const int label_lane = label - first - piece.at;
     const auto dx = lanes<kWidth>([&](int i) {
       const float x = capped(stored[i]), target = i == label_lane ? of_label : elsewhere;
-      return op.gradient(totals, x, quick_exp(x - totals.lse), target);
+      return op.gradient(totals, x, quick_exp(x - totals.largest), target);
     });
-    write(op.logits + (row * op.classes + first), piece, counts ? dx : Floats<kWidth>{});
+    write(op.logits + (row * op.stride + first), piece, counts ? dx : Floats<kWidth>{});
   });
 }
 

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from apex_adapt import amp, layers, optimizers
+from apex_adapt.layers._fuse._loss import skipping_logits
 from examples import tiny_llama
 from examples.tiny_llama import TinyLlama
 
@@ -59,6 +60,8 @@ FUSED = {
     "shifted": lambda z, y: plain(z[..., :-1, :].contiguous(), y[..., 1:]),
     "last": lambda z, y: F.cross_entropy(z[:, -1], y[:, -1]),
     "reshaped": lambda z, y: F.cross_entropy(z.to(torch.float32).reshape(10, -1), y.flatten()),
+    "by keyword": lambda z, y: F.cross_entropy(z.reshape(shape=(-1, VOCABULARY)), y.flatten()),
+    "biased": lambda z, y: plain((z * 2 + torch.arange(VOCABULARY)[None] / 7).tanh(), y),
     "scaled": lambda z, y: plain(0.5 * z / 3, y),
     "capped": lambda z, y: plain(torch.tanh(z * 3 / 0.7) * 0.7 * 2, y),
 }
@@ -66,6 +69,12 @@ NEED_LOGITS = {
     "class weights": lambda z, y: plain(z, y, weight=torch.arange(1.0, VOCABULARY + 1)),
     "soft targets": lambda z, y: F.cross_entropy(z[0], F.one_hot(y[0], VOCABULARY).float()),
     "fewer classes": lambda z, y: plain(z[..., :20].contiguous(), y % 20),
+    "fewer, then dots": lambda z, y: F.cross_entropy(z[0][:, :20, ...], y[0] % 20),
+    "rows of other widths": lambda z, y: F.cross_entropy(z.view(5, -1), y[0]),
+    "biased by row": lambda z, y: plain(z + torch.arange(5.0 * VOCABULARY).view(5, -1).sin(), y),
+    "biased after a cap": lambda z, y: plain(z.tanh() + torch.arange(VOCABULARY) / 7, y),
+    "floored": lambda z, y: plain(torch.div(z, 0.5, rounding_mode="floor"), y),
+    "in float64": lambda z, y: plain(z.to(torch.float64), y),
     "classes second": lambda z, y: F.cross_entropy(z.transpose(1, 2), y),
     "z-loss": lambda z, y: plain(z, y) + z.logsumexp(-1).square().mean(),
     "shifted values": lambda z, y: plain(torch.arange(VOCABULARY) + z - 1, y),
@@ -138,11 +147,18 @@ def test_a_wrong_label_is_named_and_leaves_the_model_working(tokens):
 def test_hooks_on_the_head_run_once_and_see_what_they_saw(tokens):
     fused, seen = fused_copy(Model(plain)), []
     fused.lm_head.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[-1]))
-    assert fused(tokens, tokens)["logits"] is None
     fused.lm_head.register_forward_hook(lambda _, args, logits: seen.append(logits.shape[-1]))
-    with pytest.warns(UserWarning, match="lm_head has a hook"):
-        fused(tokens, tokens)
-    assert seen == [8, 8, VOCABULARY]
+    assert fused(tokens, tokens)["logits"] is None
+    assert seen == [8, VOCABULARY]
+
+
+def test_a_trainer_can_set_whether_the_logits_are_skipped(tokens):
+    fused = nn.Sequential(fused_copy(Model(plain)))
+    for training in (True, False):
+        with skipping_logits(fused.train(training), not training):
+            assert (fused[0](tokens, tokens)["logits"] is None) != training
+            assert fused[0](tokens)["logits"].shape == (2, 5, VOCABULARY)
+        assert (fused[0](tokens, tokens)["logits"] is None) == training
 
 
 def test_a_new_head_is_used_and_can_be_fused_in_turn(tokens):
@@ -167,7 +183,7 @@ def test_the_head_runs_in_the_precision_in_which_it_was_called(tokens):
             return plain(z, y) + 0 * z.sum()
 
     model = Model(without_autocast)
-    with torch.autocast("cpu", torch.bfloat16), pytest.warns(UserWarning, match="their sum"):
+    with torch.autocast("cpu", torch.bfloat16), pytest.warns(UserWarning, match="them in sum"):
         assert_close(fused_copy(model)(tokens, tokens)["logits"], model(tokens, tokens)["logits"])
 
 
@@ -223,7 +239,7 @@ def test_another_rotation_under_the_same_name_is_left(monkeypatch):
     assert "does not rotate the two halves" in layers.fuse_layers(Attention()).skipped[""]
 
 
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="the compiler cannot trace the placeholder")
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="the compiler cannot trace the logits")
 def test_a_fused_model_compiles_to_one_graph(tokens):
     model = fused_copy(llama())
     expected = with_gradients(model, model(tokens, tokens).loss)

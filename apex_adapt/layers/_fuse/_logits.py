@@ -1,248 +1,305 @@
-"""Logits that are computed only if something other than a cross entropy needs their values.
+"""Logits that know their formula, so that `cross_entropy` of them is `linear_cross_entropy`.
 
-Between its head and its loss, a model reshapes, slices, widens, scales or caps the logits. Those
-steps are noted, and become arguments of `linear_cross_entropy`. Any other use gets the real tensor,
-so the result is right whatever the model's code does.
+They are tensors like any other, and have values if anything else needs those. In eager mode they
+are lazy. Under the compiler they are computed, and it drops that work if nothing reads them.
 """
 
 from __future__ import annotations
 
-import math
-import warnings
+import weakref
 from contextlib import nullcontext
-from functools import partial
-from typing import Any, Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ...amp._nested import map_leaves
+from ... import _torch
+from ...amp._nested import leaves, map_leaves
 from .._arguments import autocast_dtype
+from .._head import all_logits
 from .._linear_cross_entropy import linear_cross_entropy
+from .._logit_loss import capped
+from ._lazy import LazyTensor, Lineage, name_of, with_memory
+from ._steps import STEPS, Formula
+from ._swap import is_ordinary
+
+_NEED_NO_VALUES = {
+    *("shape", "size", "dim", "ndim", "numel", "__len__", "stride", "is_contiguous", "layout"),
+    *("dtype", "is_floating_point", "element_size", "device", "is_cpu", "is_cuda", "is_meta"),
+    *("is_nested", "is_sparse", "requires_grad", "_base", "__hash__"),
+}
+_SEE_THE_GRADIENT = {"register_hook", "retain_grad", "grad_fn", "grad", "backward"}
 
 
-def warn_of_logits(reason: str) -> None:
-    if not torch.compiler.is_compiling():
-        warnings.warn(f"The loss is not fused, and all the logits are made: {reason}", stacklevel=2)
+def modes(is_compiled: bool) -> Any:
+    """What must stay as it was when the model was called, for the logits to be deferred.
+
+    Other hooks on saved tensors mean a checkpoint, which will run again without deferring.
+    """
+    return torch.is_grad_enabled(), None if is_compiled else _saved_tensors_hooks()
+
+
+@_torch.disable_dynamo
+def _saved_tensors_hooks() -> object:
+    """The innermost hooks or, before torch 2.8, whether there are any."""
+    if hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks"):
+        return torch._C._autograd._top_saved_tensors_default_hooks(False)
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True
 
 
 class Projection:
-    """A call of the head that has not run yet, with the modes in which it was made."""
+    """One call of the head, and what has become of its logits. This is the compiler's form."""
 
-    def __init__(self, head: Any, hidden: Tensor) -> None:
-        self.head, self.device = head, hidden.device
-        self.autocast, self.grad_enabled = autocast_dtype(hidden), torch.is_grad_enabled()
+    is_compiled = True
+
+    def __init__(self, hidden: Tensor, modes: Any) -> None:
+        self.modes, self.autocast = modes, autocast_dtype(hidden)
         self.dtype = self.autocast or hidden.dtype
-        self.has_logits = self.has_loss = False
+        self.is_open = True  # until the model returns
+        self.has_loss = self.is_watched = False
+        self.use: str | None = None  # the first thing that needed their values
 
-    def run(self, hidden: Tensor, **options: Any) -> Tensor:
-        modes: Any = nullcontext()
+    def logits(self, of: Formula) -> Tensor:
+        return self.labelled(F.linear(of.hidden, of.weight, of.bias), of)
+
+    def step(self, func: Any, args: Any, kwargs: Any) -> Any:
+        return func(*args, **kwargs)
+
+    def labelled(self, tensor: Tensor, formula: Formula) -> Tensor:
+        logits = tensor.as_subclass(Logits)
+        logits._projection, logits._formula = self, formula
+        return logits
+
+    def need(self, use: str) -> None:
+        self.use = self.use or use
+
+    def is_needed(self) -> bool:
+        return self.use is not None
+
+    def can_fuse(self) -> bool:
+        return self.is_open and not self.is_needed() and modes(self.is_compiled) == self.modes
+
+    def watch(self) -> None:
+        if self.has_loss and not self.is_watched:
+            raise RuntimeError(
+                "a compiled model cannot give the gradient of logits whose loss was fused; "
+                "call it with skip_logits=False"
+            )
+        self.is_watched = True
+
+    def loss(self, logits: Logits, labels: Tensor, options: dict[str, Any]) -> Tensor:
+        hidden, weight, bias, scale, cap = logits._formula
+        casts: Any = nullcontext()
         if autocast_dtype(hidden) is not self.autocast:
-            modes = torch.autocast(self.device.type, self.autocast, self.autocast is not None)
-        with modes:
-            return self.head._call_now(hidden, **options)
+            casts = torch.autocast(hidden.device.type, self.autocast, self.autocast is not None)
+        scale = 1.0 if abs(scale - 1) < 1e-12 else scale  # a cap divides, and multiplies again
+        self.has_loss = True
+        with casts:
+            return linear_cross_entropy(
+                hidden, weight, labels, bias, logit_scale=scale, softcap=cap or None, **options
+            )
+
+    def output(self, logits: Tensor) -> Tensor:
+        return logits.as_subclass(Tensor)
+
+    def close(self) -> None:
+        self.is_open = False
 
 
-class DeferredLogits:
-    """cap * tanh(scale * head(hidden) / cap), or without a cap, scale * head(hidden)."""
+class LazyProjection(Projection):
+    is_compiled = False
 
-    def __init__(self, projection: Projection, hidden: Tensor) -> None:
-        self._projection, self._hidden = projection, hidden
-        self._scale, self._cap = 1.0, 0.0
-        self._dtype = projection.dtype
-        self._parent: DeferredLogits | None = None
-        self._step: Any = None  # makes this tensor of its parent's
-        self._value: Tensor | None = None
+    def __init__(self, hidden: Tensor, modes: Any) -> None:
+        super().__init__(hidden, modes)
+        self.lineage = Lineage()
+        self._given: list[weakref.ref[Tensor]] = []
 
-    def as_output(self) -> Tensor | None:
-        """What the model's caller gets: nothing, if the logits only served a fused loss."""
-        if self._projection.has_loss and not self._projection.has_logits:
-            return None
-        return self._tensor("the model returns them without passing them to cross_entropy")
+    def logits(self, of: Formula) -> Tensor:
+        self._version = _version(of.weight)
+        logits = _LazyLinear.apply(of.hidden, of.weight, of.bias, self)  # type: ignore[no-untyped-call]
+        return self.labelled(logits, of)
 
-    def _tensor(self, reason: str) -> Tensor:
-        if self._value is None:
-            with torch.set_grad_enabled(self._projection.grad_enabled):
-                if self._parent is None:
-                    warn_of_logits(reason)
-                    self._projection.has_logits = True
-                    self._value = self._projection.run(self._hidden)
-                else:
-                    self._value = _apply(self._step, self._parent._tensor(reason))
-        return self._value
+    def values(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        self._check(weight)
+        return all_logits(hidden, weight, bias, self.dtype)
 
-    def _then(self, step: tuple[Any, ...], **changes: Any) -> Any:
-        """The logits after `step`, which is a method's name and its arguments."""
-        projection = self._projection
-        if projection.has_logits or torch.is_grad_enabled() != projection.grad_enabled:
-            return self._now(*step)
-        result = DeferredLogits(projection, changes.get("hidden", self._hidden))
-        result._scale, result._cap = (
-            changes.get("scale", self._scale),
-            changes.get("cap", self._cap),
-        )
-        result._dtype = changes.get("dtype", self._dtype)
-        result._parent, result._step = self, step
-        return result
+    def step(self, func: Any, args: Any, kwargs: Any) -> Any:
+        # A bias may be changed in place before the sum is computed.
+        others = map_leaves(lambda x: x.clone() if is_ordinary(x) else x, args[1:])
+        with self.lineage.postponing():
+            return func(args[0], *others, **kwargs)
 
-    def _now(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = _with_tensors((args, kwargs), method)
-        return getattr(self._tensor(f"the model calls {method} on them"), method)(*args, **kwargs)
+    def labelled(self, tensor: Any, formula: Formula) -> Any:
+        tensor._projection, tensor._formula = self, formula
+        self._given.append(weakref.ref(tensor))
+        return tensor
 
-    # What is known without the values.
+    def need(self, use: str) -> None:
+        super().need(use)
+        self.lineage.compute()
 
-    @property
-    def shape(self) -> torch.Size:
-        return torch.Size([*self._hidden.shape[:-1], self._projection.head.out_features])
+    def is_needed(self) -> bool:
+        return self.lineage.is_computed
 
-    @property
-    def dtype(self) -> torch.dtype:
-        return self._dtype
+    def watch(self) -> None:
+        self.is_watched = True
 
-    @property
-    def device(self) -> torch.device:
-        return self._projection.device
+    def loss(self, logits: Logits, labels: Tensor, options: dict[str, Any]) -> Tensor:
+        self._check(logits._formula.weight)
+        loss = super().loss(logits, labels, options)
+        return _Junction.apply(loss, logits, labels, *logits._formula, self, options)  # type: ignore[no-untyped-call, no-any-return]
 
-    def size(self, dim: int | None = None) -> Any:
-        return self.shape if dim is None else self.shape[dim]
+    def output(self, logits: Tensor) -> Tensor:
+        return logits
 
-    def dim(self) -> int:
-        return self._hidden.dim()
+    def close(self) -> None:
+        """The weight is about to change, so logits that the model has kept get their values."""
+        super().close()
+        if self.is_needed():
+            self.need("the model reads them")
+        elif any(reference() is not None for reference in self._given):
+            self.need("the model keeps them")
 
-    # Steps that keep each row whole, and so apply to the rows of `hidden` instead.
+    def _check(self, weight: Tensor) -> None:
+        if _version(weight) != self._version:
+            raise RuntimeError(
+                "the head's weight was changed in place between its call and the use of the "
+                "logits, which the fused loss had deferred; call the model with skip_logits=False"
+            )
 
-    def contiguous(self) -> Any:
-        return self._then(("contiguous",))
 
-    def view(self, *shape: Any) -> Any:
-        return self._reshaped("view", shape)
-
-    def reshape(self, *shape: Any) -> Any:
-        return self._reshaped("reshape", shape)
-
-    def _reshaped(self, method: str, given: tuple[Any, ...]) -> Any:
-        *rows, last = given[0] if isinstance(given[0], (tuple, list)) else given
-        if last == -1 and math.prod(rows) == math.prod(self.shape[:-1]):
-            last = self.shape[-1]
-        if last != self.shape[-1]:
-            return self._now(method, *given)
-        hidden = self._hidden.reshape(*rows, self._hidden.shape[-1])
-        return self._then((method, *given), hidden=hidden)
-
-    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Any:
-        if end_dim in (-1, self.dim() - 1):
-            return self._now("flatten", start_dim, end_dim)
-        hidden = self._hidden.flatten(start_dim, end_dim)
-        return self._then(("flatten", start_dim, end_dim), hidden=hidden)
-
-    def __getitem__(self, index: Any) -> Any:
-        parts = index if isinstance(index, tuple) else (index,)
-        sliced = all(part is Ellipsis or isinstance(part, (slice, int)) for part in parts)
-        reaches_classes = len(parts) >= self.dim() or any(part is Ellipsis for part in parts)
-        if not sliced or (reaches_classes and parts[-1] not in (slice(None), Ellipsis)):
-            return self._now("__getitem__", index)
-        return self._then(("__getitem__", index), hidden=self._hidden[index])
-
-    # Steps on each value, which the kernel does in fp32.
-
-    def float(self) -> Any:
-        return self._then(("float",), dtype=torch.float32)
-
-    def to(self, *args: Any, **kwargs: Any) -> Any:
-        targets = [*args, *kwargs.values()]
-        if targets in ([self.device], [self.dtype]):
-            return self
-        return self.float() if targets == [torch.float32] else self._now("to", *args, **kwargs)
-
-    def __mul__(self, factor: Any) -> Any:
-        if not _is_positive_number(factor):
-            return self._now("__mul__", factor)
-        return self._then(("__mul__", factor), scale=self._scale * factor, cap=self._cap * factor)
-
-    __rmul__ = __mul__
-
-    def __truediv__(self, divisor: Any) -> Any:
-        if not _is_positive_number(divisor):
-            return self._now("__truediv__", divisor)
-        step = ("__truediv__", divisor)
-        return self._then(step, scale=self._scale / divisor, cap=self._cap / divisor)
-
-    def tanh(self) -> Any:
-        return self._now("tanh") if self._cap else self._then(("tanh",), cap=1.0)
-
-    # The loss, and every other use.
-
-    def _cross_entropy(
-        self,
-        target: Any,
-        weight: Tensor | None = None,
-        size_average: bool | None = None,
-        reduce: bool | None = None,
-        **options: Any,
-    ) -> Tensor | None:
-        """`F.cross_entropy`, or None if it has class weights or soft targets."""
-        plain = weight is None and size_average is None and reduce is None
-        labelled = isinstance(target, Tensor) and not target.is_floating_point()
-        if not (plain and labelled and self.dim() == 2) or self._projection.has_logits:
-            return None
-        scale = 1.0 if abs(self._scale - 1) < 1e-12 else self._scale
-        loss = partial(
-            linear_cross_entropy,
-            labels=target,
-            logit_scale=scale,
-            softcap=self._cap or None,
-            **options,
-        )
-        self._projection.has_loss = True
-        return self._projection.run(self._hidden, loss=loss)
+class Logits(Tensor):
+    _projection: Any = None  # None for a result that has no formula
+    _formula: Formula
 
     @classmethod
-    def __torch_function__(
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if args and isinstance(args[0], DeferredLogits):
-            if function is torch.tanh and not kwargs:
-                return args[0].tanh()
-            if function is F.cross_entropy:
-                loss = args[0]._cross_entropy(*args[1:], **kwargs)
-                if loss is not None:
-                    return loss
-        args, kwargs = _with_tensors((args, kwargs), function.__name__)
-        return function(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(Tensor, name):
-            raise AttributeError(name)
-        return getattr(self._tensor(f"the model uses their {name}"), name)
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with _torch.DisableTorchFunctionSubclass():
+            return _call(func, types, args, kwargs or {})
 
 
-def _apply(step: tuple[Any, ...], tensor: Tensor) -> Tensor:
-    return getattr(tensor, step[0])(*step[1:])
+class LazyLogits(Logits, LazyTensor):
+    @classmethod
+    @_torch.disable_dynamo
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with _torch.DisableTorchFunctionSubclass():
+            return _call(func, types, args, kwargs or {})
 
 
-def _is_positive_number(value: Any) -> bool:
-    return isinstance(value, (int, float)) and value > 0
+def _call(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    name = name_of(func)
+    if name in _NEED_NO_VALUES or (name == "register_hook" and _is_fsdps(args[-1])):
+        return func(*args, **kwargs)
+    found = [x for x in leaves((args, kwargs)) if _has_formula(x)]
+    if len(found) == 1 and args and _has_formula(args[0]) and args[0]._projection.can_fuse():
+        if func is F.cross_entropy:
+            options = _options_of_plain_loss(*args, **kwargs)
+            if options is not None:
+                return args[0]._projection.loss(args[0], args[1], options)
+        elif name in STEPS and _are_plain(args[1:], kwargs):
+            return _step(name, func, args[0], args[1:], kwargs)
+
+    for logits in found:
+        if name in _SEE_THE_GRADIENT:
+            logits._projection.watch()
+        logits._projection.need(f"the model uses them in {name}")
+    if not all(issubclass(kind, Logits) or kind is Tensor for kind in types):
+        return NotImplemented  # The other subclass decides.
+    return func(*with_memory(name, args), **kwargs)
 
 
-def _with_tensors(arguments: Any, function: str) -> Any:
-    def computed(leaf: Any) -> Any:
-        if isinstance(leaf, DeferredLogits):
-            return leaf._tensor(f"the model passes them to {function} in a way that needs them")
-        return leaf
-
-    return map_leaves(computed, arguments)
+def _has_formula(value: Any) -> bool:
+    return isinstance(value, Logits) and value._projection is not None
 
 
-def _operator(name: str) -> Callable[..., Any]:
-    return lambda self, *args: self._now(name, *args)
+def _are_plain(args: Any, kwargs: dict[str, Any]) -> bool:
+    by_keyword = any(isinstance(x, Tensor) for x in kwargs.values())
+    return not by_keyword and all(is_ordinary(x) for x in args if isinstance(x, Tensor))
 
 
-# Python looks operators up on the class, and never asks `__getattr__` for them.
-for _name in (
-    *("add", "radd", "iadd", "sub", "rsub", "isub", "imul", "rtruediv", "itruediv", "neg", "abs"),
-    *("pow", "rpow", "ipow", "matmul", "rmatmul", "lt", "le", "gt", "ge", "eq", "ne"),
-    *("setitem", "iter", "len"),
-):
-    setattr(DeferredLogits, f"__{_name}__", _operator(f"__{_name}__"))
+def _step(name: str, func: Any, logits: Logits, others: Any, kwargs: dict[str, Any]) -> Any:
+    projection = logits._projection
+    result = projection.step(func, (logits, *others), kwargs)
+    formula = STEPS[name](logits._formula, result, *others, **kwargs)
+    if formula is None or projection.is_needed():
+        projection.need(f"the model uses them in {name}")
+        return result
+    return projection.labelled(result, formula)
+
+
+def _options_of_plain_loss(
+    input: Tensor,
+    target: Any,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    **options: Any,
+) -> dict[str, Any] | None:
+    """None for a `cross_entropy` with class weights or soft targets, or one that torch refuses."""
+    is_plain = weight is None and size_average is None and reduce is None and input.dim() == 2
+    labelled = is_ordinary(target) and target.dtype is torch.int64 and target.device == input.device
+    return options if is_plain and labelled and target.shape == input.shape[:1] else None
+
+
+def _is_fsdps(hook: Any) -> bool:
+    """FSDP's hook only marks the start of a backward, and is called without a gradient too."""
+    module = getattr(hook, "__module__", None) or ""
+    return module.startswith("torch.distributed.") and "fsdp" in module
+
+
+def _version(weight: Tensor) -> int:
+    return 0 if weight.is_inference() else weight._version
+
+
+class _LazyLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, projection: Any) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(hidden, weight)
+        value = projection.lineage.add(projection.values, (hidden, weight, bias), {})
+        shape = *hidden.shape[:-1], len(weight)
+        return LazyLogits.of_shape(value, shape, projection.dtype, hidden.device)
+
+    @staticmethod
+    def backward(ctx: Any, dlogits: Tensor | None) -> Any:
+        if dlogits is None:
+            return None, None, None, None
+        hidden, weight = ctx.saved_tensors
+        rows, wanted = dlogits.reshape(-1, len(weight)), ctx.needs_input_grad
+        return (
+            dlogits @ weight.to(rows.dtype) if wanted[0] else None,
+            rows.T @ hidden.reshape(len(rows), weight.shape[1]).to(rows.dtype)
+            if wanted[1]
+            else None,
+            rows.sum(0) if wanted[2] else None,
+            None,
+        )
+
+
+class _Junction(torch.autograd.Function):
+    """Sends the loss's gradient to the fused loss, or through the logits if anyone waits there."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, logits: Tensor, *rest: Any) -> Tensor:
+        ctx.save_for_backward(*rest[:4])
+        ctx.constants = rest[4:]
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, dloss: Tensor) -> Any:
+        scale, cap, projection, options = ctx.constants
+        if not projection.is_watched:
+            return dloss, *[None] * 9
+        labels, *operands = ctx.saved_tensors
+        logits = all_logits(*operands, projection.dtype).to(dloss.dtype)
+        logits = capped(logits, cap, scale).requires_grad_()
+        create_graph = torch.is_grad_enabled()
+        with torch.enable_grad():
+            loss = F.cross_entropy(logits, labels, **options)
+        (dlogits,) = torch.autograd.grad(loss, logits, dloss, create_graph=create_graph)
+        return None, dlogits, *[None] * 8

@@ -1,55 +1,91 @@
 """A language model's head and its cross entropy, as one `linear_cross_entropy`.
 
-The model's own `forward` runs. While it does, the head answers with `DeferredLogits`, which the
-model's own loss function then passes to `cross_entropy`.
+The model's own `forward` runs, and so do the head's hooks and wrappers. Meanwhile the head answers
+with logits that have no values yet, which the model's own loss function passes to `cross_entropy`.
 """
 
 from __future__ import annotations
 
-from typing import Any, Callable
+import warnings
+from contextlib import contextmanager
+from typing import Any, Iterator
 
+import torch
 from torch import Tensor, nn
 
+from ... import _torch
 from ...amp._nested import map_leaves
-from ...amp._precise import is_precise
-from ._logits import DeferredLogits, Projection, warn_of_logits
+from .._arguments import autocast_dtype, is_transformed
+from ._logits import LazyProjection, Logits, Projection, modes
+from ._steps import Formula
 from ._swap import Fused, Swap, is_ordinary
 from ._trial import Unproven, argument_names
 
 _LABEL_NAMES = ("labels", "targets")
+_COMPILER_TRACES_LOGITS = torch.__version__ >= "2.8"
+
+
+class Deferral:
+    """One call of a model, during which its head defers the logits."""
+
+    def __init__(self, is_sharded: bool, is_compiled: bool) -> None:
+        self.is_sharded, self.is_compiled = is_sharded, is_compiled and _COMPILER_TRACES_LOGITS
+        self.modes = modes(self.is_compiled)
+        self.projections: list[Projection] = []
+        self.obstacle: str | None = None
+
+    def project(self, hidden: Any, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+        """The logits, or None if they cannot be deferred."""
+        if isinstance(hidden, Tensor) and hidden.dtype.itemsize > weight.dtype.itemsize:
+            hidden = hidden.to(weight.dtype)  # In amp's 16-bit model, an fp32 tensor yields.
+        operands = [x for x in (hidden, weight, bias) if x is not None]
+        if not all(map(is_ordinary, operands)) or not _fit(*operands):
+            self.obstacle = "the head was not called on plain tensors of one dtype and device"
+            return None
+        if modes(self.is_compiled) != self.modes:
+            self.obstacle = "the head was called in a checkpoint, or in another grad mode"
+            return None
+        projection = (Projection if self.is_compiled else LazyProjection)(hidden, self.modes)
+        self.projections.append(projection)
+        # The formula is that of this moment. FSDP frees a unit's weight when the unit returns.
+        if self.is_sharded:
+            weight = weight.clone()
+        weight = weight.view_as(weight) if weight.requires_grad else weight.detach()
+        bias = None if bias is None else bias.clone()
+        return projection.logits(Formula(hidden.clone(), weight, bias))
+
+    project_eagerly = _torch.disable_dynamo(project)
+
+    def close(self) -> None:
+        for projection in self.projections:
+            projection.close()
+            self.obstacle = self.obstacle or projection.use
+        if self.obstacle:
+            _warn_of_logits(self.obstacle)
 
 
 class Head(Fused):
     _part = "head"
-    _facts = ("_defers",)
-    _defers = False
+    _facts = ("_deferral",)
+    _deferral: Deferral | None = None
 
-    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
-        """A deferred call runs later, hooks and all, so FSDP has the weight gathered for it."""
-        if self._defers and len(args) == 1 and not kwargs:
-            hidden = args[0].to(self.weight.dtype) if is_precise(args[0]) else args[0]
-            if is_ordinary(hidden):
-                return DeferredLogits(Projection(self, hidden), hidden)
-        if self._defers:
-            warn_of_logits("the head was not called on one plain tensor")
-        return self._call_now(*args, **kwargs)
-
-    def _call_now(self, *args: Any, **kwargs: Any) -> Any:
-        original: Any = super()
-        return original.__call__(*args, **kwargs)
-
-    def _fused_forward(self: Any, input: Tensor, loss: Callable[..., Tensor] | None = None) -> Any:
-        if loss is None:
+    def _fused_forward(self: Any, input: Tensor) -> Any:
+        deferral = self._deferral
+        if deferral is None:
             return self._own_forward(input)
-        return loss(input, self.weight, bias=self.bias)
+        # If only a part of the call is compiled, its graph would have to return the logits.
+        project = deferral.project if deferral.is_compiled else deferral.project_eagerly
+        logits = project(input, self.weight, self.bias)
+        return self._own_forward(input) if logits is None else logits
 
 
 class LanguageModel(Fused):
     _part = "loss"
-    _facts = ("_head_name", "_labels_name", "_labels_position")
+    _facts = ("_head_name", "_labels_name", "_labels_position", "_skips_logits")
     _head_name: str
     _labels_name: str
     _labels_position: int
+    _skips_logits: bool | None = None
 
     def _fused_forward(
         self: Any, *args: Any, skip_logits: bool | None = None, **kwargs: Any
@@ -58,22 +94,74 @@ class LanguageModel(Fused):
         labels = args[position] if position < len(args) else kwargs.get(self._labels_name)
         if labels is None and skip_logits:
             raise ValueError(f"skip_logits=True needs {self._labels_name}, or nothing is computed")
-        if labels is None or not (self.training if skip_logits is None else skip_logits):
+        if skip_logits is None:
+            skip_logits = self.training if self._skips_logits is None else self._skips_logits
+        if labels is None or not skip_logits:
             return self._own_forward(*args, **kwargs)
         path = _path_to(self, self._head_name)
-        if obstacle := _obstacle(path):
-            warn_of_logits(f"{self._head_name} {obstacle}")
+        head = path[-1]
+        if not isinstance(head, Head):
+            _warn_of_logits(
+                f"{self._head_name} was replaced or wrapped after fuse_layers; "
+                "if it is an nn.Linear, fuse it again"
+            )
             return self._own_forward(*args, **kwargs)
-        path[-1]._defers = True
+        outer = head._deferral
         try:
-            output = self._own_forward(*args, **kwargs)
+            # A graph break anywhere in a `try` makes all of it run eagerly, this line too.
+            deferral = Deferral(any(map(_is_sharded, path)), torch.compiler.is_dynamo_compiling())
+            head._deferral = deferral
+            output = map_leaves(_as_output, self._own_forward(*args, **kwargs))
         finally:
-            path[-1]._defers = False
-        return map_leaves(_resolved, output)
+            head._deferral = outer
+        deferral.close()
+        return output
 
 
-def _resolved(leaf: Any) -> Any:
-    return leaf.as_output() if isinstance(leaf, DeferredLogits) else leaf
+@contextmanager
+def skipping_logits(model: nn.Module, skip: bool) -> Iterator[None]:
+    """Sets the default of `skip_logits` for a trainer, which makes the model's calls itself."""
+    defaults = {m: m._skips_logits for m in model.modules() if isinstance(m, LanguageModel)}
+    for module in defaults:
+        module._skips_logits = skip
+    try:
+        yield
+    finally:
+        for module, default in defaults.items():
+            module._skips_logits = default
+
+
+def _as_output(leaf: Any) -> Any:
+    """What the model's caller gets: nothing, if the logits only served a fused loss."""
+    if not isinstance(leaf, Logits) or leaf._projection is None:
+        return leaf
+    projection = leaf._projection
+    if not projection.has_loss and not projection.is_needed():
+        projection.need("the model returns them without passing them to cross_entropy")
+    return projection.output(leaf) if projection.is_needed() else None
+
+
+def _fit(hidden: Tensor, weight: Tensor, *bias: Tensor) -> bool:
+    """Whether `F.linear` would take them, and no tracer has to see it do so."""
+    if not torch.compiler.is_dynamo_compiling() and _is_traced(hidden):
+        return False
+    dtypes = [autocast_dtype(x) or x.dtype for x in (hidden, weight, *bias)]
+    return (
+        hidden.is_floating_point()
+        and hidden.shape[-1:] == weight.shape[1:]
+        and all(dtype is dtypes[0] for dtype in dtypes)
+        and all(x.device == hidden.device for x in (weight, *bias))
+    )
+
+
+def _is_traced(x: Tensor) -> bool:
+    making_fx = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    return making_fx or is_transformed(x)
+
+
+def _warn_of_logits(reason: str) -> None:
+    if not torch.compiler.is_compiling():
+        warnings.warn(f"The loss is not fused, and all the logits are made: {reason}", stacklevel=2)
 
 
 def _path_to(module: nn.Module, name: str) -> list[Any]:
@@ -84,24 +172,8 @@ def _path_to(module: nn.Module, name: str) -> list[Any]:
     return path
 
 
-def _obstacle(path: list[Any]) -> str | None:
-    """Why the head's call cannot be deferred, as the model is now."""
-    *parents, head = path
-    if not isinstance(head, Head):
-        return "was replaced or wrapped after fuse_layers; if it is an nn.Linear, fuse it again"
-    hooks = [*head._forward_hooks.values(), *head._backward_hooks.values()]  # type: ignore[attr-defined]
-    hooks += head._backward_pre_hooks.values()  # type: ignore[attr-defined]
-    if not all(map(_is_fsdps, hooks)):
-        return "has a hook, which expects them"
-    if any(parent._forward_hooks for parent in parents):
-        return "is inside a module that is sharded or has a hook"
-    return None
-
-
-def _is_fsdps(hook: Any) -> bool:
-    return getattr(hook, "__module__", "").startswith("torch.distributed.") and (
-        "fsdp" in hook.__module__
-    )
+def _is_sharded(module: nn.Module) -> bool:
+    return any(cls.__module__.startswith("torch.distributed.") for cls in type(module).__mro__)
 
 
 def name_of_head(module: Any) -> str | None:
@@ -130,4 +202,4 @@ def find_loss(module: nn.Module) -> list[Swap]:
         "_labels_name": labels,
         "_labels_position": arguments.index(labels),
     }
-    return [Swap(head, Head, {}), Swap(module, LanguageModel, facts)]
+    return [Swap(head, Head, {"_deferral": None}), Swap(module, LanguageModel, facts)]

@@ -171,7 +171,7 @@ def test_a_hidden_key_gets_nothing_however_low_the_visible_scores(causal, use_pr
 def test_the_heads_plain_loss_is_the_vendors_op(simulated):
     x, labels = torch.randn(40, 16).bfloat16().to("npu"), torch.arange(40).to("npu")
     with simulated.recording() as log:
-        layers.linear_cross_entropy(x.requires_grad_(), x, labels)
+        layers.linear_cross_entropy(x.requires_grad_(), x.detach(), labels)
     vendors = [name for name in log.launches if "CrossEntropy" in name or "Exp" in name]
     assert vendors == ["aclnnCrossEntropyLoss", "aclnnCrossEntropyLossGrad"]
 
