@@ -12,6 +12,7 @@ from ._gated import geglu, swiglu
 from ._group_norm import GroupNorm, fused_group_norm
 from ._index_mul import index_mul_2d
 from ._linear_cross_entropy import FusedLinearCrossEntropy, linear_cross_entropy
+from ._linear_log_probs import LogProbs, linear_log_probs
 from ._norm import fused_layer_norm, fused_layer_norm_affine, fused_rms_norm, fused_rms_norm_affine
 from ._norm_modules import (
     FastLayerNorm,
@@ -61,6 +62,7 @@ __all__ = [
     "FusionReport",
     "GenericFusedScaleMaskSoftmax",
     "GroupNorm",
+    "LogProbs",
     "MixedFusedLayerNorm",
     "MixedFusedRMSNorm",
     "SelfMultiheadAttn",
@@ -89,6 +91,7 @@ __all__ = [
     "generic_scaled_masked_softmax",
     "index_mul_2d",
     "linear_cross_entropy",
+    "linear_log_probs",
     "mixed_dtype_fused_layer_norm_affine",
     "mixed_dtype_fused_rms_norm_affine",
     "packed_attention",

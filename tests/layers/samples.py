@@ -83,6 +83,17 @@ def _head_loss(dtype, reduction):
     return loss, inputs
 
 
+def _log_probs(dtype):
+    labels = torch.tensor([[4, 1, 0], [1, 3, 2]])
+    inputs = [_randn(2, 3, 4, dtype=dtype), _randn(5, 4, dtype=dtype), _randn(5, dtype=dtype)]
+    options = dict(ignore_index=1, temperature=0.7, softcap=4.0, entropy=True, chunk_size=3)
+
+    def scores(x, w, b):
+        return _joined(layers.linear_log_probs(x, w, labels.to(x.device), b, **options)[:2])
+
+    return scores, inputs
+
+
 def _focal_loss(dtype):
     labels, loss = torch.tensor([[2, -1], [-2, 0]]), layers.focal_loss
     return lambda x: loss(x, labels.to(x.device), 2.0, 3, 0.3, 1.5, 0.1), [
@@ -127,6 +138,7 @@ SAMPLES = {
     "geglu_of_halves": lambda dtype: (layers.geglu, [_randn(2, 3, 6, dtype=dtype)]),
     "mean_head_loss": lambda dtype: _head_loss(dtype, "mean"),
     "unreduced_head_loss": lambda dtype: _head_loss(dtype, "none"),
+    "log_probs": _log_probs,
     "focal_loss": _focal_loss,
     "transducer_loss": lambda dtype: _transducer_loss(dtype, False),
     "packed_transducer_loss": lambda dtype: _transducer_loss(dtype, True),

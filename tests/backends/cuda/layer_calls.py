@@ -76,11 +76,17 @@ def logit_loss(backend, t):
     return [run(backend, "logit_loss", t.x, t.labels, loss, *formula), t.x]
 
 
+def log_probs(backend, t):
+    results = run(backend, "log_probs", t.x, t.labels, 3.0, 0.5)
+    run(backend, "log_probs_backward", t.x, t.labels, *results[:3], *results[:2], 3.0, 0.5)
+    return [*results, t.x]
+
+
 CALLS = {
     call.__name__: call
     for call in (
         *(norm, add_norm, frozen_norm, softmax, rotary, rotary_qk),
-        *(cross_entropy, logit_loss, bias_act, gated),
+        *(cross_entropy, logit_loss, log_probs, bias_act, gated),
     )
 }
 
