@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from .. import _torch
-from ..amp import _casts
+from ..amp import _casts, _mixed
 
 PLAIN_TYPES = (Tensor, nn.Parameter)
 
@@ -90,7 +90,7 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
 def autocast_state(x: Tensor) -> Hashable:
     """Equal for two calls on one device if autocast and amp treat their ops alike."""
     dtype = autocast_dtype(x) if torch._C._is_any_autocast_enabled() else None
-    return dtype and (dtype, _casts.active())
+    return (dtype and (dtype, _casts.active())), _mixed._is_on()
 
 
 def narrowed_dtype(x: Tensor) -> torch.dtype | None:

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
-from apex_adapt import layers
+from apex_adapt import amp, layers
 from examples import tiny_llama
 
 LOG, CALLS, EPS = [], 0, 1e-6
@@ -366,3 +366,16 @@ def test_rotary_broadcasts_as_the_models_own_does(shapes, monkeypatch, profile_k
     attention, inputs = Attention(), [torch.randn(shape) for shape in (*shapes, shapes[-1])]
     layers.fuse_layers(attention)
     assert_close(attention(*inputs), apply_rotary_pos_emb(*inputs))
+
+
+@pytest.mark.parametrize("make", [lambda: MLP(plain), RMSNorm, lambda: nn.LayerNorm(8)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_module_of_an_o2_model_stays_fused_and_answers_in_its_own_dtype(
+    make, dtype, profile_keys
+):
+    profile_keys(strict=True)
+    model, x = nn.Sequential(make()), torch.randn(3, 8, dtype=dtype)
+    amp.initialize(model, opt_level="O2", half_dtype=torch.bfloat16, verbosity=0)
+    expected = model[0](x)
+    assert layers.fuse_layers(model).fused
+    assert_close(model[0](x), expected, rtol=0.02, atol=0.02)

@@ -54,3 +54,17 @@ def test_ddp_averages_the_gradients_of_a_fused_model(rank):
     wrapped = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
     wrapped(tokens, tokens).loss.backward()
     assert_close([param.grad for param in model.parameters()], expected)
+
+
+def test_fsdp_may_free_a_norms_weight_before_its_result_is_made_again(rank):
+    def gradients(recompute):
+        torch.manual_seed(0)
+        model = TinyLlama(23, width=64, hidden=64, layers=2, heads=2).to(apex_adapt.device())
+        tokens = torch.randint(23, (dist.get_world_size(), 8, 32)).to(apex_adapt.device())[rank]
+        layers.fuse_layers(model, recompute=recompute)
+        for unit in (model.blocks[1].mlp_norm, *model.blocks, model):
+            fsdp.fully_shard(unit)
+        model(tokens, tokens).loss.backward()
+        return [param.grad.full_tensor() for param in model.parameters()]
+
+    assert_close(gradients(True), gradients(False), rtol=0, atol=0)

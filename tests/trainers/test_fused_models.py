@@ -11,7 +11,8 @@ import transformers
 from torch import nn
 from torch.testing import assert_close
 
-from apex_adapt import layers, optimizers
+from apex_adapt import layers, optimizers, profiler
+from benchmarks.activations import saved_widths
 
 VOCABULARY = 61
 SIZES = dict(
@@ -246,3 +247,27 @@ def test_a_model_that_was_loaded_with_a_device_map_is_fused(place, batch, tmp_pa
     assert sum(event.name == "FusedNorm" for event in profiler.events()) == 5
     layers.unfuse_layers(loaded)
     assert_close(loaded(**batch).logits, model(**batch).logits, rtol=0, atol=0)
+
+
+def test_lora_keeps_28_widths_of_bytes_for_a_token_in_a_layer_of_llama_3():
+    assert 26 < saved_widths("LoRA", tokens=32) <= 28
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt2", "qwen3_moe"])
+def test_making_results_again_changes_no_bit_with_adapters_and_dropout(family, profile_keys):
+    def outcome_and_kernels(recompute):
+        model = copy.deepcopy(plain)
+        layers.fuse_layers(model, recompute=recompute)
+        with profiler.profile(nn.Identity()) as report:
+            result = outcome(model, {"input_ids": tokens, "labels": tokens})
+        return result, sum(
+            op.name in ("apex_adapt::norm", "apex_adapt::gated") for op in report.ops
+        )
+
+    profile_keys(strict=True)
+    plain, tokens = build(family), torch.randint(3, VOCABULARY, (16, 32))
+    if family == "llama":
+        plain = with_lora(plain, "all-linear").requires_grad_()
+    (ours, more), (expected, fewer) = map(outcome_and_kernels, (True, False))
+    assert_close(ours, expected, rtol=0, atol=0)
+    assert more >= fewer + 4

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ...amp._precise import is_precise, plain, precise
 from .._gated import gated
+from . import _recompute
 from ._guards import Guards, Unproven, member
 from ._sandbox import Seen
 from ._swap import Fused, Swap, is_traced, may_fuse, note_unfused
@@ -58,8 +58,6 @@ class Gate(NamedTuple):
         return gated(parts[0], parts[1] if len(parts) == 2 else None, _KERNELS[self.activation])
 
     def _apply_to_unlike(self, parts: Sequence[Tensor]) -> Tensor:
-        if any(map(is_precise, parts)):  # A projection is kept in fp32.
-            return precise(self.apply(*map(plain, parts)))
         wider = torch.promote_types(parts[0].dtype, parts[-1].dtype)
         inner, outer = self.casts.get(wider, (wider, wider))
         parts = [part.to(inner) for part in parts]
@@ -92,10 +90,19 @@ class GatedMLP(Fused):
         if isinstance(steps, str):
             note_unfused("gated", values[0], f"{type(self).__name__}, which {steps},")
             return self._own_forward(*args, **kwargs)
+        has_offered = False
         for action, inputs in steps:
-            run = member(self, action) if isinstance(action, str) else action.apply
-            values.append(run(*[values[index] for index in inputs]))
-        return values[-1]
+            if isinstance(action, str):
+                y = member(self, action)(values[inputs[0]])
+            else:
+                y = action.apply(*map(values.__getitem__, inputs))
+                if self._recomputes and _recompute.is_worth_freeing(y):
+                    _recompute.offer(y)
+                    has_offered = True
+            values.append(y)
+        if has_offered and isinstance(y, Tensor):
+            _recompute.release(y)
+        return y
 
 
 class GatedExperts(Fused):
@@ -105,7 +112,12 @@ class GatedExperts(Fused):
 
     def _apply_gate(self: Any, gate_up: Tensor) -> Tensor:
         gate = self._gate_for(gate_up.shape[-1], gate_up)
-        return gate.apply(gate_up) if gate else self._original._apply_gate(self, gate_up)
+        if gate is None:
+            return self._original._apply_gate(self, gate_up)
+        y = gate.apply(gate_up)
+        if self._recomputes and _recompute.is_worth_freeing(y):
+            _recompute.offer(y)
+        return y
 
     def _gate_for(self: Any, width: int, like: Tensor) -> Gate | None:
         """What the model's own gate computes of so many features, if a call on `like` may fuse."""

@@ -39,7 +39,7 @@ class FusionReport(NamedTuple):
         return "\n".join(lines)
 
 
-def fuse_layers(model: nn.Module, *, loss: bool = False) -> FusionReport:
+def fuse_layers(model: nn.Module, *, loss: bool = False, recompute: bool = True) -> FusionReport:
     """Fuses the norms, gated MLPs and rotary embeddings of `model`, in place.
 
     A module is changed only if its code is proved to be the fused layer's formula and no more. It
@@ -50,6 +50,8 @@ def fuse_layers(model: nn.Module, *, loss: bool = False) -> FusionReport:
         loss: Whether to fuse a language model's head with its cross entropy too. A call with
             labels, in training, then never holds all the logits, and returns None in their place.
             The call's `skip_logits=False` keeps them, and `True` skips them in evaluation too.
+        recompute: Whether to free the results of norms and gates, and casts of them, and make them
+            again in backward. No matrix product is repeated, and no gradient changes by a bit.
 
     Returns:
         What was fused, and why the rest was left.
@@ -67,6 +69,9 @@ def fuse_layers(model: nn.Module, *, loss: bool = False) -> FusionReport:
                 fused[names[swap.module]] = swap.label
         except Unproven as reason:
             skipped[name] = f"{type(module).__name__} {reason}"
+    for module in names:
+        if isinstance(module, Fused):
+            module._recomputes = recompute
     if loss and not any(map(name_of_head, names)):
         skipped[""] = (
             f"{type(model).__name__} has no loss to fuse: no module takes `labels` or "

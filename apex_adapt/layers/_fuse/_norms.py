@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from functools import lru_cache
 from itertools import permutations, product
 from typing import Any, Callable, Hashable, NamedTuple
@@ -14,6 +15,7 @@ from torch.nn import functional as F
 from .._arguments import autocast_state
 from .._norm import normalize, normalize_rows
 from .._norm_modules import FusedLayerNorm, FusedRMSNorm
+from . import _recompute
 from ._guards import Guards, Unproven, member
 from ._sandbox import Failed
 from ._swap import Fused, Swap, may_fuse, note_unfused
@@ -43,9 +45,13 @@ class _FusedNorm(Fused):
 
     def _fused_forward(self, *args: Any, **kwargs: Any) -> Any:
         given = (*args, *kwargs.values()) if kwargs else args
-        if len(given) == 1 and may_fuse("norm", given[0]):
-            return self._normalize(given[0])
-        return self._own_forward(*args, **kwargs)
+        if len(given) != 1 or not may_fuse("norm", given[0]):
+            return self._own_forward(*args, **kwargs)
+        y = self._normalize(given[0])
+        if self._recomputes and _recompute.is_worth_freeing(y):
+            _recompute.offer(y)
+            _recompute.release(y)
+        return y
 
     def _normalize(self, x: Tensor) -> Tensor:
         raise NotImplementedError
@@ -76,20 +82,21 @@ def _widens_default_eps() -> bool:
 
 
 def _dtype_of(norm: Callable[..., Tensor], x: Tensor, weight: Tensor | None = None) -> torch.dtype:
-    """Whether torch's norm widens a 16-bit input depends on the device, the version and amp."""
-    if x.element_size() > 2:
-        return x.dtype
-    weight_dtype = None if weight is None else weight.dtype
-    return _asked_of_torch(norm, x.dtype, weight_dtype, x.device, autocast_state(x))
+    """What torch's norm makes of 16-bit tensors depends on the device, the version and amp."""
+    dtype, weight_dtype = x.dtype, None if weight is None else weight.dtype
+    if dtype.itemsize > 2 and (weight_dtype is None or weight_dtype.itemsize > 2):
+        return dtype
+    return _asked_of_torch(norm, dtype, weight_dtype, x.device, autocast_state(x))
 
 
 @lru_cache(maxsize=None)
 def _asked_of_torch(
     norm: Any, dtype: torch.dtype, weight_dtype: Any, device: torch.device, _: Hashable
 ) -> torch.dtype:
-    with trial_conditions():
+    with trial_conditions(), suppress(RuntimeError):  # The kernel takes pairs that torch refuses.
         weight = weight_dtype and torch.empty(1, dtype=weight_dtype, device=device)
         return norm(torch.empty(0, 1, dtype=dtype, device=device), (1,), weight).dtype
+    return dtype
 
 
 class Form(NamedTuple):

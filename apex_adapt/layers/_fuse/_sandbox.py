@@ -20,6 +20,7 @@ from typing import Any, Callable, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
+from ...amp._calls import is_wrapper
 from ._guards import ABSENT, Guards, Unproven
 
 _CONSTANTS = (type(None), int, float, str, enum.Enum, torch.dtype, torch.device)
@@ -107,7 +108,11 @@ class Sandbox:
                 self.guard(owner, name, value)
             else:
                 owner.guards.parts.setdefault(name, Guards()).values["__func__"] = value.__func__
-            return partial(self.see(value.__func__, label), self._new_stand_in(owner))
+            if is_wrapper(value):  # amp's, which only sets the rules for mixed dtypes
+                function = self.read(self._seen_as(type(real)), name, label)
+            else:
+                function = self.see(value.__func__, label)
+            return partial(function, self._new_stand_in(owner))
         if owner.guards is not None and isinstance(value, (nn.Module, Tensor)):
             part = owner.guards.parts.setdefault(name, Guards())
             return self._new_stand_in(Seen(value, label, part))

@@ -34,6 +34,9 @@ class Fused:
 
     _original: ClassVar[Any]
 
+    _recomputes = True
+    """The option `recompute` of `fuse_layers`."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """`type(module)(...)` makes an unfused module, since the new one has had no trial."""
         self.__class__ = self._original
@@ -84,7 +87,7 @@ def apply(swap: Swap) -> None:
 
 
 def undo(module: Fused) -> None:
-    for name in (*module._facts, "_proofs"):
+    for name in (*module._facts, "_proofs", "_recomputes"):
         vars(module).pop(name, None)
     _set_class(module, _without_mixin(type(module)))
 

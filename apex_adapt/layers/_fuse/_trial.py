@@ -22,7 +22,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ... import _torch
 from ...amp._nested import leaves, map_leaves
 from .._arguments import autocast_dtype
 from ._guards import Guards
@@ -290,8 +289,8 @@ def _bound(function: Any, args: Any, kwargs: Any) -> dict[str, Any]:
 
 @contextmanager
 def trial_conditions() -> Iterator[None]:
-    """The caller's modes, such as a selective checkpoint's, neither see a trial nor change it."""
-    with torch.inference_mode(False), _disable_current_modes(), _torch.DisableTorchFunction():  # noqa: SIM117
+    """A selective checkpoint or a profiler does not see a trial. amp's rules for dtypes apply."""
+    with torch.inference_mode(False), _disable_current_modes():  # noqa: SIM117
         with warnings.catch_warnings(), torch._C._DisableFuncTorch():
             warnings.simplefilter("ignore")
             yield

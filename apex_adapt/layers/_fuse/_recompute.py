@@ -1,0 +1,180 @@
+"""Frees the results of norms and gates after forward, and makes them again in backward.
+
+A matrix product saves its input. Where that is the result of a norm or a gate, or a cast of one,
+the norm or the gate has itself saved all that is needed to make it again, bit for bit.
+
+So each fused layer `offer`s its result, and `release`s those of the layers before it: it finds the
+products in the graph that has grown since, and puts a recipe in the place of what they saved. No
+other saved tensor is touched, and the model's code needs no scope around it.
+"""
+
+from __future__ import annotations
+
+import weakref
+from contextlib import suppress
+from functools import partial
+from typing import Any, Callable, NamedTuple, Sequence
+
+import torch
+from torch import Tensor
+
+from .._gated import gated
+from .._norm import norm
+
+# Under so many elements, the host would spend more time than the memory is worth.
+_LEAST_ON_A_CPU, _LEAST_ELSEWHERE = 2**14, 2**22
+
+_VISITED, _RESULT = "apex_adapt.visited", "apex_adapt.result"  # keys of a node's `metadata`
+_RESHAPES = ("ViewBackward0", "UnsafeViewBackward0", "ReshapeAliasBackward0")
+_CAST = "ToCopyBackward0"
+# Where each product saves its input, and that input's place. The weight comes next.
+_PRODUCTS = {
+    "MmBackward0": ("_raw_saved_self", 0),
+    "AddmmBackward0": ("_raw_saved_mat1", 1),
+    "GroupedMmBackward0": ("_raw_saved_self", 0),
+    "MatmulBackward0": ("_raw_saved_self", 0),
+    "LinearBackward0": ("_raw_saved_input", 0),
+}
+
+
+def is_worth_freeing(y: Any) -> bool:
+    if type(y) is not Tensor or y.numel() < (_LEAST_ON_A_CPU if y.is_cpu else _LEAST_ELSEWHERE):
+        return False
+    return y.grad_fn is not None and not _has_saved_tensor_hooks()
+
+
+def offer(y: Tensor) -> None:
+    """Notes how to make `y` again, if it has just come from the kernel of a norm or a gate."""
+    node: Any = y.grad_fn
+    if node.name() == "FusedGatedBackward":
+        activation = node.activation
+        node.metadata[_RESULT] = _Result(y, 2, lambda gate, up: gated(gate, up, activation))
+    elif node.name() == "FusedNormBackward":
+        # FSDP may free the parameters, or an optimizer step them, before the products' backward.
+        parameters = [None if p is None else p.detach().clone() for p in node.saved_tensors[3:]]
+        options = (*node.options[:2], y.dtype, False)
+        node.metadata[_RESULT] = _Result(y, 1, lambda x: norm(x, *parameters, *options)[0])
+
+
+def release(y: Tensor) -> None:
+    """Frees the offered results that the products behind `y` have saved."""
+    nodes: list[Any] = [y.grad_fn]
+    for node in nodes:
+        if node is not None and _VISITED not in node.metadata:
+            node.metadata[_VISITED] = True
+            parents = [parent for parent, _ in node.next_functions]
+            if product := _PRODUCTS.get(node.name()):
+                name, place = product
+                if parents[place + 1] is not None and hasattr(node, name):
+                    _replace(getattr(node, name), parents[place])
+            nodes += parents
+
+
+def _has_saved_tensor_hooks() -> bool:
+    """Checkpointing and offloading have their own plans for what is saved."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True
+
+
+def _replace(slot: Any, source: Any) -> None:
+    """`source` is the node of the tensor that is saved in `slot`."""
+    casts = []
+    while source is not None and source.name() in (*_RESHAPES, _CAST):
+        if source.name() == _CAST:
+            casts.append(source)
+        source = source.next_functions[0][0]
+    result = None if source is None else source.metadata.get(_RESULT)
+    if result is None or not result.is_unchanged():
+        return
+    if len(casts) > 1 and not hasattr(casts[0], "_input_metadata"):  # as in torch 2.4
+        return
+    on_the_way = [cast._input_metadata[0].dtype for cast in casts[:0:-1]] if casts else None
+    # Torch refuses if either node has been through backward, or if the slot has hooks already.
+    with suppress(RuntimeError):
+        slot.register_hooks(partial(result.pack, result.recipe(source), on_the_way), _unpack)
+
+
+class _Result:
+    """An offered result. It lives as long as its node, so it keeps no activation."""
+
+    def __init__(self, y: Tensor, input_count: int, make: Callable[..., Tensor]) -> None:
+        self._input_count, self._make = input_count, make
+        self._address, self._device = y.data_ptr(), y.device
+        self._recipe: Callable[[], _Recipe | None] = lambda: None
+        self._witness = y.detach()  # It shares y's count of writes, without y's memory.
+        self._witness.data = y.new_empty(0)
+
+    def is_unchanged(self) -> bool:
+        return not self._witness._version
+
+    def recipe(self, node: Any) -> _Recipe:
+        """One for all the products that saved the result."""
+        recipe = self._recipe()
+        if recipe is None:
+            recipe = _Recipe(self._make, node.saved_tensors[: self._input_count])
+            self._recipe = weakref.ref(recipe)
+        return recipe
+
+    def pack(self, recipe: _Recipe, on_the_way: list[torch.dtype] | None, saved: Tensor) -> Any:
+        """`on_the_way` has the dtypes before the last cast, and is None if there was no cast."""
+        is_in_place = on_the_way is not None or saved.data_ptr() == self._address
+        is_like = saved.device == self._device and saved.is_contiguous()
+        if saved._version or not (is_in_place and is_like):
+            return _Kept(saved.detach(), saved._version)
+        recipe.users += 1
+        return _Freed(recipe, (*(on_the_way or ()), saved.dtype), saved.shape)
+
+
+class _Recipe:
+    """Makes a result once for all its users, such as q, k and v, and drops it after the last."""
+
+    def __init__(self, make: Callable[..., Tensor], inputs: Sequence[Tensor | None]) -> None:
+        self.users = 0
+        self._served = 0
+        self._make = make
+        self._inputs = [None if x is None else _Kept(x.detach(), x._version) for x in inputs]
+        self._made: Tensor | None = None
+
+    def serve(self) -> Tensor:
+        y = self._made
+        if y is None:
+            with torch.no_grad():
+                y = self._make(*[None if x is None else x.unpack() for x in self._inputs])
+        self._served += 1
+        self._made = y if self._served % self.users else None
+        return y
+
+
+class _Freed(NamedTuple):
+    recipe: _Recipe
+    casts: tuple[torch.dtype, ...]
+    shape: torch.Size
+
+    def unpack(self) -> Tensor:
+        y = self.recipe.serve()
+        for dtype in self.casts:
+            y = y.to(dtype)
+        return y.view(self.shape)
+
+
+class _Kept(NamedTuple):
+    """With the check for writes that autograd leaves out where a tensor has hooks."""
+
+    tensor: Tensor
+    version: int
+
+    def unpack(self) -> Tensor:
+        if self.tensor._version != self.version:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                f"inplace operation: a tensor of shape {tuple(self.tensor.shape)}, next to a fused "
+                "norm or gate. Make that operation out of place."
+            )
+        return self.tensor
+
+
+def _unpack(packed: _Freed | _Kept) -> Tensor:
+    return packed.unpack()
