@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .. import _torch
 from ..dispatch import _patches
+from . import _frames
 from ._cast_lists import DISPUTED, RECURRENT, RULES
 from ._nested import leaves, map_leaves
 
@@ -100,7 +101,7 @@ class _Casts:
                     args, kwargs = self.cast(rule, (args, kwargs), op.overloadpacket)
                 return op(*args, **kwargs)
 
-        return kernel
+        return _frames.under(None, kernel)
 
     def _filter(self, op: Any) -> Callable[..., Any]:
         def kernel(*args: Any, **kwargs: Any) -> Any:
@@ -117,7 +118,7 @@ class _Casts:
                 with _torch.ExcludeDispatchKeyGuard(self._keys):
                     return op(*args, **kwargs)
 
-        return _torch.disable_dynamo(kernel)
+        return _frames.under(None, kernel)
 
     def _set(self, enabled: bool, dtype: torch.dtype, cache: bool) -> None:
         torch.set_autocast_enabled(self.device_type, enabled)

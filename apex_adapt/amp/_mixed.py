@@ -133,6 +133,9 @@ def has_wide(values: Iterable[Any]) -> bool:
         if isinstance(value, Tensor):
             if value.dtype in WIDE:
                 return True
+        elif type(value) is tuple:  # the commonest container, which `leaves` is slow on
+            if has_wide(value):
+                return True
         elif not isinstance(value, _SCALARS) and any(x in WIDE for x in _float_dtypes(value)):
             return True
     return False

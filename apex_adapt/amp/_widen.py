@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .. import _torch
 from ..dispatch import _patches
+from . import _frames
 
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _OPS = (
@@ -58,7 +59,7 @@ def _kernel(op: Any, name: str, dtypes: Collection[torch.dtype]) -> Callable[...
             return result.to(half)
         return tuple(x if x is None else x.to(half) for x in result)
 
-    return kernel
+    return _frames.under(None, kernel)
 
 
 def _can_widen(name: str, args: tuple[Any, ...]) -> bool:
