@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, Callable, Iterator
 
 import torch
@@ -58,8 +59,8 @@ def on_apex(width: int) -> nn.Sequential:
     return gpt(
         width,
         vocabulary.VocabParallelEmbedding,
-        lambda *sizes: linear.ColumnParallelLinear(*sizes[:2], gather_output=False),
-        lambda *sizes: linear.RowParallelLinear(*sizes[:2], input_is_parallel=True),
+        partial(linear.ColumnParallelLinear, gather_output=False),
+        partial(linear.RowParallelLinear, input_is_parallel=True),
     )
 
 

@@ -115,6 +115,23 @@ def test_one_stage_needs_no_group_and_names_a_keyword_that_it_cannot_use(utils, 
         apex.transformer.pipeline_parallel.get_forward_backward_func(2, 4)
 
 
+def test_the_scaler_lets_an_optimizer_unscale_its_own_gradients(apex):
+    class KeepsItsGradient(torch.optim.SGD):
+        _custom_amp_unscale_grads = True
+
+        def unscale_grads(self, inv_scale, found_inf, allow_fp16):
+            weight.grad = kept * inv_scale
+            return {kept.device: (~kept.isfinite()).float()}
+
+    weight, scaler = nn.Parameter(torch.zeros(())), apex.transformer.amp.GradScaler(8)
+    optimizer = KeepsItsGradient([weight], lr=1)
+    for gradient in (3.0, torch.inf):
+        kept = scaler.scale(torch.tensor(gradient))
+        scaler.step(optimizer)
+        scaler.update()
+    assert (weight.item(), scaler.get_scale()) == (-3, 4)
+
+
 @pytest.mark.parametrize("stages", [2, 3, 5])
 def test_a_timetable_has_the_least_idle_time_and_pairs_every_send(stages):
     plain = [(1, count) for count in (1, 2, 7)]

@@ -91,7 +91,7 @@ class _File:
 
     def _direct(self, flat: Tensor) -> Any:
         """torch's direct file, or None if this device, build or file system has none."""
-        driver = getattr(torch, flat.device.type, None)
+        driver: Any = getattr(torch, flat.device.type, None)
         if self._mode.endswith("n") or not hasattr(driver, "gds") or not flat.numel():
             return None
         try:

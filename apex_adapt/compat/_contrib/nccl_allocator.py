@@ -45,7 +45,8 @@ def create_nccl_mem_pool(symmetric: bool | None = None) -> Any:
 
 def _backend(group: Any, device: torch.device) -> Any:
     require_group("a pool of NCCL's memory")
-    return (group or dist.group.WORLD)._get_backend(device)
+    group = group or dist.group.WORLD
+    return group._get_backend(device)
 
 
 class nccl_mem:

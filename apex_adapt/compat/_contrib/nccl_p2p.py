@@ -39,9 +39,9 @@ def init_nccl_comm(unique_nccl_id: Tensor, my_rank: int, num_ranks: int) -> int:
             f"there is no rank {my_rank} of {num_ranks} in a world of {dist.get_world_size()}"
         )
     name = bytes(unique_nccl_id.flatten().tolist()).hex()
-    store = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
-    store.set(str(my_rank), str(dist.get_rank()))
-    _communicators.append([int(store.get(str(rank))) for rank in range(num_ranks)])
+    store = dist.distributed_c10d._get_default_store()
+    store.set(f"{name}/{my_rank}", str(dist.get_rank()))
+    _communicators.append([int(store.get(f"{name}/{rank}")) for rank in range(num_ranks)])
     return len(_communicators) - 1
 
 

@@ -11,11 +11,12 @@ import functools
 import inspect
 import math
 import pathlib
+import pickle
 import queue
 import sys
 import time
 from types import ModuleType, SimpleNamespace
-from typing import Any, Iterator, Sequence
+from typing import Any, Iterator, NoReturn, Sequence
 
 import torch
 from torch.optim import lr_scheduler
@@ -115,17 +116,28 @@ def _reporting_rates(step: Any) -> Any:
 
 
 def _plain_data(numpy: Any) -> Iterator[Any]:
-    """What scripts save beside their weights, such as options, scores and NumPy's random state.
-
-    Each of these only holds values, so loading one runs no code of the file's choosing.
-    """
+    """What scripts save beside their weights, such as options, scores and NumPy's random state."""
     yield from (argparse.Namespace, SimpleNamespace, range, slice)
     yield from (datetime.date, datetime.datetime, datetime.timedelta)
     yield from (pathlib.PosixPath, (pathlib.PosixPath, "pathlib.PosixPath"))  # It moved in 3.13.
     if numpy:
-        yield from (numpy.ndarray, numpy.dtype)
-        yield from {type(numpy.dtype(code)) for code in "?bhilqBHILQefdFDSU"}
-        for example in (numpy.float64(0), numpy.zeros(0)):
-            build = example.__reduce__()[0]
-            for package in ("numpy.core", "numpy._core"):  # NumPy 1 and 2
-                yield build, f"{package}.multiarray.{build.__name__}"
+        yield from _numpy_data(numpy)
+
+
+def _numpy_data(numpy: Any) -> Iterator[Any]:
+    """A file must not call `ndarray` itself, which can make Python objects out of any bytes."""
+
+    class Uncallable(numpy.ndarray):  # type: ignore[misc]
+        def __new__(cls, *args: Any) -> NoReturn:
+            raise pickle.UnpicklingError("a checkpoint may hold arrays, but not call numpy.ndarray")
+
+    def empty_array(*args: Any) -> Any:
+        return numpy.empty(0)
+
+    # torch fills only instances of listed classes, and no file can spell a name of two lines.
+    yield from ((numpy.ndarray, "numpy\nndarray"), (Uncallable, "numpy.ndarray"))
+    yield numpy.dtype, "numpy.dtype"
+    yield from {type(numpy.dtype(code)) for code in "?bhilqBHILQefdFDSU"}
+    for package in ("numpy.core", "numpy._core"):  # NumPy 1 and 2
+        yield empty_array, f"{package}.multiarray._reconstruct"
+        yield numpy.float64(0).__reduce__()[0], f"{package}.multiarray.scalar"

@@ -97,7 +97,8 @@ class Stage:
     ) -> list[Tensor]:
         trains, module = not self._pipeline.forward_only, unwrap_model(chunk)
         if inputs or hasattr(module, "set_input_tensor"):
-            module.set_input_tensor([x.requires_grad_(trains) for x in inputs] or [None])
+            given: list[Any] = [x.requires_grad_(trains) for x in inputs]
+            module.set_input_tensor(given or [None])
         with torch.set_grad_enabled(trains), self._casts():
             output, loss_func = self._step(chunk, work)
             if self._pipeline.neighbour(self._own, work, 1):
@@ -140,7 +141,7 @@ class Stage:
         if tick.send_to is None and not tick.arrivals:
             return
         self._wait()
-        moves = []
+        moves: list[tuple[Any, Tensor, int]] = []
         if tick.send_to is not None:
             sent = self._in_transit[None] = [x.detach().contiguous() for x in results]
             moves += [(dist.isend, x, tick.send_to) for x in sent]

@@ -61,12 +61,20 @@ def test_a_checkpoint_with_plain_data_loads():
     assert reloaded(saved) == saved
     state = np.random.get_state()
     np.testing.assert_equal(reloaded(state), state)
+    assert type(reloaded(state[1])) is np.ndarray
 
 
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="this torch loads anything")
 def test_a_checkpoint_still_cannot_run_code():
     with pytest.raises(pickle.UnpicklingError, match="getcwd"):
         reloaded(argparse.Namespace(hook=os.getcwd))
+
+    class BuildsAnArray:
+        def __reduce__(self):
+            return np.ndarray, ((1,),)
+
+    with pytest.raises(pickle.UnpicklingError, match="not call numpy"):
+        reloaded(BuildsAnArray())
 
 
 def test_removed_names_are_back():
