@@ -49,7 +49,7 @@ def test_a_missing_file_or_an_unknown_mode_is_refused(tmp_path, mode, cause):
 def test_a_cpus_pool_is_plain_memory(monkeypatch):
     from apex.contrib import nccl_allocator
 
-    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(os, "environ", dict(os.environ))
     nccl_allocator.init()
     assert os.environ["NCCL_NVLS_ENABLE"] == "1"
     for context in (nccl_allocator.nccl_mem(), nccl_allocator.nccl_mem(None, False, "cpu")):
