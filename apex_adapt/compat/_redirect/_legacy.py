@@ -26,7 +26,7 @@ _NUMPY_ALIASES = """
     complex_=complex128 float_=float64 string_=bytes_ unicode_=str_
     Inf=inf Infinity=inf NAN=nan NaN=nan PINF=inf infty=inf
     alltrue=all cumproduct=cumprod mat=asmatrix product=prod round_=round row_stack=vstack
-    sometrue=any
+    sometrue=any trapz=trapezoid
 """
 
 
@@ -57,7 +57,7 @@ def _removed_names(numpy: Any, six: ModuleType) -> Iterator[tuple[Any, dict[str,
         yield numpy, {kind.__name__: kind for kind in (bool, complex, float, int, object, str)}
         yield numpy, dict(long=int, unicode=str, NINF=-math.inf, asscalar=lambda a: a.item())
         pairs = (alias.split("=") for alias in _NUMPY_ALIASES.split())
-        yield numpy, {old: getattr(numpy, new) for old, new in pairs}
+        yield numpy, {old: getattr(numpy, new) for old, new in pairs if hasattr(numpy, new)}
 
 
 def _take_either_spelling_of_local_rank() -> None:

@@ -131,4 +131,5 @@ def test_the_settings_of_a_gpu_are_taken():
     torch.cuda.reset_accumulated_memory_stats()
     torch.cuda.set_sync_debug_mode(0)
     assert torch.cuda.can_device_access_peer(0, 1) is False
+    assert "MiB resident" in torch.cuda.list_gpu_processes()
     assert torch.cuda.memory_stats()["allocated_bytes.all.peak"] > 2**26
