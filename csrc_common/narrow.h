@@ -89,7 +89,8 @@ template <int kSlots, Dtype kWeight, Dtype kLow, Dtype kFirst, Dtype kLater>
 struct FixedFormats {
   static APEX_INLINE Formats<kSlots> get() {
     return Formats<kSlots>::of([](int column) {
-      if (column < kFirstSlot) return column == kRemainder ? kLow : kWeight;
+      if (column == kRemainder) return kWeight == Dtype::float32 ? Dtype::none : kLow;
+      if (column < kFirstSlot) return kWeight;
       return column == kFirstSlot ? kFirst : kLater;
     });
   }
@@ -123,6 +124,7 @@ APEX_INLINE void with_formats(const Formats<Rule::kSlots>& formats, Body body) {
   }
   if constexpr (kIsOneOf<Rule, Adam>) {
     if (with_named_storage<Dtype::float16>(formats, body)) return;
+    if (with_named_storage<Dtype::float32>(formats, body)) return;
   }
   body(AnyFormats<Rule::kSlots>{formats});
 }

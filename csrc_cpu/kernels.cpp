@@ -40,10 +40,12 @@ APEX_INLINE float merge_lanes(Floats x, Norm norm) {
 }
 
 APEX_INLINE ChunkStats reduce(const Chunk& chunk, Norm norm, float factor) {
+  constexpr int64_t kAhead = 1024;  // the processor's own prefetcher stops at each page
   const Array in = chunk.spans[kIn];
   FiniteCheck check;
   Floats totals{};
   sweep(chunk.length, [&](Lanes lanes) LAMBDA_INLINE {
+    Lanes{lanes.start + kAhead, kLanes}.prefetch(in);
     const Floats x = lanes.load(in) * factor;
     check.see(x);
     totals = norm.merge(totals, norm.term(x));

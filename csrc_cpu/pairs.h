@@ -45,10 +45,13 @@ struct Pairs {
       const Words both = read<Words>(array);
       return {both & 0xffff, both >> 16};
     }
-    const Bits both = read<Bits>(array);
-    const Words even = lane_numbers() * 2;
-    return {__builtin_shuffle(both[0], both[1], even),
-            __builtin_shuffle(both[0], both[1], even + 1)};
+    const InOrder all = read<InOrder>(array);
+    uint32_t parted[2][kLanes];
+#pragma omp simd
+    for (int i = 0; i < kLanes; ++i) parted[0][i] = all.at[2 * i], parted[1][i] = all.at[2 * i + 1];
+    Bits result;
+    memcpy(&result, parted, sizeof result);
+    return result;
   }
 
   // It drops whatever a lane has above the stored bits.
@@ -57,12 +60,19 @@ struct Pairs {
     const int64_t size = size_of_any(array.dtype);
     if (size == 1) return write(array, low_halves((x[0] & 0xff) | x[1] << 8));
     if (size == 2) return write(array, (x[0] & 0xffff) | x[1] << 16);
-    const Words first = lane_numbers() / 2 + lane_numbers() % 2 * kLanes;
-    write(array, Bits{__builtin_shuffle(x[0], x[1], first),
-                      __builtin_shuffle(x[0], x[1], first + kLanes / 2)});
+    uint32_t parted[2][kLanes];
+    memcpy(parted, &x, sizeof x);
+    InOrder all;
+#pragma omp simd
+    for (int i = 0; i < kLanes; ++i) all.at[2 * i] = parted[0][i], all.at[2 * i + 1] = parted[1][i];
+    write(array, all);
   }
 
  private:
+  struct InOrder {
+    uint32_t at[kLength];
+  };
+
   template <class Registers>
   APEX_INLINE Registers read(Array array) const {
     constexpr int64_t size = sizeof(Registers) / kLength;

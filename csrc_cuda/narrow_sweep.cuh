@@ -176,10 +176,10 @@ class NarrowShare {
     for (int i = 0; i < kSlots; ++i) {
       const MomentFormat format = formats_.slots[i];
       const auto largest_below = [&](float bound) {
-        LargestBelow<uint32_t> largest(bound);
+        LargestBelow<uint32_t> largest(bound);  // what lies past the end is zero
 #pragma unroll
         for (int at = 0; at < kEach; ++at) {
-          if (at < count_) largest.see(format.size_bits<uint32_t>(slots[at][i]));
+          largest.see(format.size_bits<uint32_t>(slots[at][i]));
         }
         return largest_in_warp(largest.bits());
       };

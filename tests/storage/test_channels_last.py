@@ -1,10 +1,14 @@
 """8-bit state for channels-last weights, whose groups follow the order of their memory."""
 
+from functools import partial
+
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from apex_adapt.optimizers import FusedAdamW, FusedLAMB, FusedMuon
+from apex_adapt.parallel import DistributedFusedAdam
 from tests.storage.narrow import random, through_a_file
 
 SHAPE = (8, 70, 3, 3)
@@ -66,3 +70,20 @@ def test_the_state_follows_a_change_of_memory_format(before, after, through_file
         saved, optimizer = optimizer.state_dict(), FusedAdamW([param], storage="8bit")
         optimizer.load_state_dict(through_a_file(saved))
     assert_near(train(param, optimizer, [2]), train(*start(FIRST, storage="fp32"), range(3)))
+
+
+def test_a_sharded_optimizer_keeps_the_same_groups(tmp_path):
+    dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        whole = train(*start(LAST), range(2))
+        param, optimizer = start(LAST, partial(DistributedFusedAdam, weight_decay=0.01))
+        param.data.copy_(whole[0])
+        optimizer.load_state_dict(through_a_file(whole[1].state_dict()))
+        for each, own in ((param, optimizer), whole):
+            own.zero_grad()
+            (each * random(SHAPE, 3) * SIZES).sum().backward()
+            own.step()
+        states = [x.state_dict()["state"] for x in (optimizer, whole[1])]
+        torch.testing.assert_close(*states, rtol=0, atol=0)
+    finally:
+        dist.destroy_process_group()
