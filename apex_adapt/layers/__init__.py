@@ -6,6 +6,7 @@ from ._bias_act import fused_bias_activation
 from ._bottleneck import Bottleneck, FrozenBatchNorm2d, SpatialBottleneck
 from ._cross_entropy import SoftmaxCrossEntropyLoss, softmax_cross_entropy
 from ._dense import MLP, FusedDense, FusedDenseGeluDense, fused_dense
+from ._experts import experts
 from ._focal_loss import focal_loss
 from ._fuse import FusionReport, fuse_layers, unfuse_layers
 from ._gated import geglu, swiglu
@@ -71,6 +72,7 @@ __all__ = [
     "TransducerJoint",
     "TransducerLoss",
     "apply_rotary_pos_emb",
+    "experts",
     "fast_mask_softmax_dropout_func",
     "focal_loss",
     "fuse_layers",

@@ -42,7 +42,7 @@ def _weight_grad(x: Tensor, dy: Tensor, out: Tensor, may_round: bool) -> None:
 
 
 def _wide_matmul(a: Tensor, b: Tensor, out: Tensor, beta: int) -> None:
-    torch.addmm(out, a, b, out_dtype=out.dtype, beta=beta, out=out)
+    torch.ops.aten.addmm.dtype_out(out, a, b, out.dtype, beta=beta, out=out)
 
 
 @lru_cache(maxsize=None)
@@ -53,7 +53,7 @@ def _has_wide_matmul(dtype: torch.dtype, device: torch.device) -> bool:
     x = torch.zeros(8, 8, dtype=dtype, device=device)
     try:
         _wide_matmul(x, x, x.float(), 1)
-    except (RuntimeError, TypeError):
+    except (AttributeError, RuntimeError):
         return False
     return True
 

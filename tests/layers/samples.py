@@ -94,6 +94,12 @@ def _log_probs(dtype):
     return scores, inputs
 
 
+def _experts(dtype):
+    index = torch.tensor([[2, 0], [0, 2], [3, 0]])
+    inputs = [_randn(*shape, dtype=dtype) for shape in ([3, 4], [3, 2], [4, 8, 4], [4, 4, 4])]
+    return lambda x, w, a, b: layers.experts(x, index.to(x.device), w, a / 2, b / 2), inputs
+
+
 def _focal_loss(dtype):
     labels, loss = torch.tensor([[2, -1], [-2, 0]]), layers.focal_loss
     return lambda x: loss(x, labels.to(x.device), 2.0, 3, 0.3, 1.5, 0.1), [
@@ -139,6 +145,7 @@ SAMPLES = {
     "mean_head_loss": lambda dtype: _head_loss(dtype, "mean"),
     "unreduced_head_loss": lambda dtype: _head_loss(dtype, "none"),
     "log_probs": _log_probs,
+    "experts": _experts,
     "focal_loss": _focal_loss,
     "transducer_loss": lambda dtype: _transducer_loss(dtype, False),
     "packed_transducer_loss": lambda dtype: _transducer_loss(dtype, True),

@@ -265,6 +265,14 @@ def test_evaluation_that_skips_the_logits_never_makes_them(mode):
         assert_close(fused.eval()(tokens, tokens, skip_logits=True), model(tokens, tokens))
 
 
+def test_a_head_that_amp_keeps_in_fp32_is_fused():
+    def run(model):
+        amp.initialize(model, opt_level="O2", keep_fp32=["lm_head"], verbosity=0)
+        return outcome(model)
+
+    assert_close(*map(run, both(plain)), rtol=1e-2, atol=1e-3)
+
+
 @pytest.mark.parametrize("keep_fp32", [[], ["lm_head"]])
 def test_they_mix_with_amps_fp32_tensors_as_plain_logits_do(keep_fp32, logits_may_be_made):
     def run(model):

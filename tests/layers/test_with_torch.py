@@ -52,7 +52,7 @@ def test_every_layer_compiles_into_one_graph_of_registered_ops(profile_keys):
         *("norm_backward", "softmax_backward", "cross_entropy_backward", "bias_act_backward"),
         *("add_norm", "gated", "rotary_qk", "head_loss"),
         *("add_norm_backward", "gated_backward", "head_loss_backward"),
-        *("head_log_probs", "head_log_probs_backward"),
+        *("head_log_probs", "head_log_probs_backward", "mixture", "mixture_backward"),
         *("focal_loss", "group_norm", "transducer_loss"),
         *("focal_loss_backward", "group_norm_backward", "transducer_loss_backward"),
     }

@@ -34,7 +34,7 @@ ALL = ("Norm", "MLP", "(rotary)")
 FAMILIES = {
     "llama": ({}, ALL, ()),
     "qwen3": ({"head_dim": 16}, ALL, ()),
-    "qwen3_moe": ({**EXPERTS, "output_router_logits": True}, ("Norm", "(gate)", "(rotary)"), ()),
+    "qwen3_moe": ({**EXPERTS, "output_router_logits": True}, ("Norm", "Experts", "(rotary)"), ()),
     "mistral": ({"sliding_window": 4}, ALL, ()),
     "gemma3_text": ({"head_dim": 16, "final_logit_softcapping": 2.0}, ALL, ()),
     "phi3": ({"partial_rotary_factor": 0.5}, ALL, ()),

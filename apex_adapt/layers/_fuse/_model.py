@@ -7,7 +7,8 @@ from typing import Callable, Mapping, NamedTuple, Sequence
 
 from torch import nn
 
-from ._gates import find_experts, find_gated_mlp
+from ._experts import find_grouped_experts
+from ._gates import find_gated_mlp
 from ._guards import Unproven
 from ._loss import find_loss, name_of_head
 from ._norms import find_norm
@@ -57,7 +58,7 @@ def fuse_layers(model: nn.Module, *, loss: bool = False, recompute: bool = True)
         What was fused, and why the rest was left.
     """
     _check_model("fuse_layers", model)
-    finders: list[Finder] = [find_norm, find_gated_mlp, find_experts, find_rotary]
+    finders: list[Finder] = [find_norm, find_gated_mlp, find_grouped_experts, find_rotary]
     if loss:
         finders.insert(0, find_loss)
     names = {module: name for name, module in model.named_modules()}

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from . import batch_norm_kernels, collectives, kernels, layer_kernels  # noqa: F401
+from . import batch_norm_kernels, collectives, grouped_kernels, kernels, layer_kernels  # noqa: F401
 from .kernels import leaves
 
 _MOVES = {"copy_", "_to_copy", "clone", "fill_", "full", "new_full", "stack", "cat"}
