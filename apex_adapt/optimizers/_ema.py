@@ -247,7 +247,8 @@ class WeightEMA:
                 self._router.run([launch], [AverageOptions(rate)], None, skip)
             elif not skip:
                 for table in launch.tables:
-                    torch._foreach_lerp_(*map(table.tensors, ("average", "param")), float(rate))
+                    state = {"average": table.tensors("average")}
+                    _RULE.update(table.tensors("param"), [], state, 0, AverageOptions(rate))
 
     def _counts(self, averages: Column) -> Column:
         devices = attributes(averages.tensors, "device")
