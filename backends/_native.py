@@ -99,7 +99,7 @@ def mark_written(op: str, table: Table) -> None:
     """Bumps the version counters of what `op` has written."""
     if "grad" in table.dtypes:  # an update
         roles = [role for role in table.dtypes if role not in ("grad", "step", "sums")]
-        if not RULES[op].writes_params:
+        if op in RULES and not RULES[op].writes_params:
             roles = list(RULES[op].slots)
     else:
         roles = [role for role in ("param", "out", "x") if role in table.dtypes][:1]
