@@ -45,7 +45,9 @@ class Autocast:
         """Its other methods are not the model's forward, and may well compute a metric."""
         if isinstance(module, torch.fx.GraphModule):  # which pickles its `__dict__` whole
             return ()
-        if is_scripted(module) or not self.is_root:
+        # Before torch 2.10, a strict export fails on a module with tensors and such a `forward`.
+        spoils_export = torch.__version__ < "2.10" and (module._parameters or module._buffers)
+        if not self.is_root or is_scripted(module) or spoils_export:
             return (_CALL,)
         return (_CALL, "forward")  # The compiler goes straight to `forward`.
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 _HALF = """
     addbmm addmm addmv addr baddbmm bmm chain_matmul einsum linalg_multi_dot linalg_vecdot linear
-    matmul mm mv prelu scaled_dot_product_attention
+    matmul mm mv prelu scaled_dot_product_attention _grouped_mm
     conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d convolution
     gru_cell lstm_cell rnn_relu_cell rnn_tanh_cell
 """

@@ -22,7 +22,7 @@ _IS_TRACEABLE = torch.__version__ >= "2.7"
 
 _PRODUCTS = """
     __matmul__ __rmatmul__ linalg_matmul dot vdot inner tensordot bilinear embedding_bag
-    _grouped_mm grouped_mm multi_head_attention_forward
+    grouped_mm multi_head_attention_forward
 """
 _PROMOTED = """
     lerp index_add index_copy index_put index_reduce masked_scatter put scatter scatter_add

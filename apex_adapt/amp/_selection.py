@@ -64,7 +64,7 @@ class Selection:
             self.cast += numbers
         else:  # A wide buffer keeps its precision.
             buffers = set(map(id, module._buffers.values()))
-            self.cast += [x for x in numbers if id(x) not in buffers or x.element_size() < 4]
+            self.cast += [x for x in numbers if id(x) not in buffers or x.dtype.itemsize < 4]
 
 
 def is_scripted(module: nn.Module) -> bool:
@@ -78,13 +78,13 @@ def own_numbers(module: nn.Module) -> list[Tensor]:
         tensors: list[Tensor] = [x for name, x in params.items() if name == "bias"]
     else:
         tensors = [*params.values(), *module.buffers(recurse=False)]
-    return [x for x in tensors if x.is_floating_point() and x.element_size() > 1]
+    return [x for x in tensors if x.is_floating_point() and x.dtype.itemsize > 1]
 
 
 def _is_quantized(param: Tensor) -> bool:
     """One byte wide; or packed into any dtype, as by bitsandbytes; or wrapped, as by torchao."""
     is_wrapped = hasattr(param, "__tensor_flatten__") and not any_distributed([param])
-    is_code = param.element_size() == 1 and param.dtype is not torch.bool
+    is_code = param.dtype.itemsize == 1 and param.dtype is not torch.bool
     return is_code or is_wrapped or hasattr(param, "quant_state")
 
 

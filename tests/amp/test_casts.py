@@ -173,6 +173,16 @@ def test_higher_order_ops_work_at_o1():
     torch._dynamo.reset()
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_model_at_o1_exports(strict):
+    class Affine(nn.Linear):
+        def forward(self, x):
+            return x @ self.weight + self.bias
+
+    model, x = initialize(Affine(3, 3)), torch.randn(2, 3)
+    assert_identical(torch.export.export(model, (x,), strict=strict).module()(x), model(x))
+
+
 def test_a_model_at_o1_is_pickled_as_plain_torch():
     assert b"apex_adapt" not in pickle.dumps(initialize(mlp()))
 

@@ -107,7 +107,7 @@ def test_lora_on_the_experts_matrices_applies(fuse_first):
         assert_close(outcome(fused), (expected, True), rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("fuse", [True])
+@pytest.mark.parametrize("fuse", [True, False])
 def test_at_o1_experts_multiply_in_16_bits(fuse):
     model = build("mixtral")
     if fuse:
