@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
-from typing import Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping
 
+import torch
 from torch import nn
 
 import apex_adapt
+from apex_adapt import layers
+from apex_adapt._bench.timing import interleave, timed
 
 from .results import Row
 from .training import (
@@ -24,10 +29,12 @@ from .training import (
 )
 
 SMALL_VOCABULARY = Shape(8192, 512, 1536, 4, 8, (2, 512))
+SMOLLM2 = Shape(49152, 576, 1536, 30, 9, (1, 1024))
+NARROW = Shape(64, 32, 96, 32, 4, (1, 4))
 BILLION = Shape(49152, 2048, 8192, 12, 32, (4, 2048))
 
 
-def llama(shape: Shape) -> nn.Module:
+def llama(shape: Shape, **options: Any) -> nn.Module:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     config = LlamaConfig(
@@ -38,8 +45,19 @@ def llama(shape: Shape) -> nn.Module:
         num_attention_heads=shape.heads,
         max_position_embeddings=shape.batch[1],
         use_cache=False,
+        **options,
     )
     return LlamaForCausalLM(config)
+
+
+def _smollm2(shape: Shape) -> nn.Module:
+    return llama(shape, num_key_value_heads=shape.heads // 3, tie_word_embeddings=True)
+
+
+def _smollm2_with_lora(shape: Shape) -> nn.Module:
+    peft = import_module("peft")
+    config = peft.LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
+    return peft.get_peft_model(_smollm2(shape), config)
 
 
 def liger(model: nn.Module) -> Step:
@@ -95,6 +113,61 @@ def whole_step_small_vocabulary() -> Iterator[Row]:
     2 x 512 tokens. The head has a quarter of the arithmetic here, and three quarters there.
     """
     return _in_fp32(SMALL_VOCABULARY)
+
+
+def _beside_stock(build: Callable[[Shape], nn.Module], shape: Shape) -> Iterator[Row]:
+    recipes: dict[str, Recipe] = {"Stock PyTorch": stock, "apex-adapt": ours}
+    return _rows(shape, compare(build, shape, recipes, rounds=3))
+
+
+def smollm2(shape: Shape = SMOLLM2) -> Iterator[Row]:
+    """A whole training step of SmolLM2-135M, in fp32.
+
+    The published model's shape, with random weights, on 1,024 tokens. Forward, backward, clip and
+    AdamW: stock is eager, with `AdamW(fused=True)`, and apex-adapt is `fuse_layers(model,
+    loss=True)` and `FusedAdam`. Each has its own process, and they take steps in turn.
+    """
+    return _beside_stock(_smollm2, shape)
+
+
+def smollm2_lora(shape: Shape = SMOLLM2) -> Iterator[Row]:
+    """A whole training step of SmolLM2-135M with LoRA, in fp32.
+
+    As the step of the whole model, with PEFT's adapters of rank 16 on all linear layers.
+    """
+    return _beside_stock(_smollm2_with_lora, shape)
+
+
+def smollm2_compiled(shape: Shape = SMOLLM2) -> Iterator[Row]:
+    """The steps of SmolLM2-135M beside `torch.compile`, which takes minutes to compile them."""
+    for name, build in (("whole", _smollm2), ("LoRA", _smollm2_with_lora)):
+        recipes: dict[str, Recipe] = {
+            f"torch.compile, {name}": partial(stock, compiled=True),
+            f"apex-adapt, {name}": ours,
+        }
+        on_cpu = apex_adapt.device().type == "cpu"
+        yield from _rows(shape, compare(build, shape, recipes, rounds=3, profile=on_cpu))
+
+
+def host_bound(shape: Shape = NARROW) -> Iterator[Row]:
+    """Forward and backward where the host is the limit.
+
+    A Llama of 32 layers and width 32, on 4 tokens. Its kernels take no time to speak of, as for a
+    small batch on an accelerator, so this is the cost of Python, the dispatcher and autograd.
+    """
+
+    def step(model: nn.Module) -> None:
+        model.zero_grad()
+        model(tokens, labels=tokens).loss.backward()
+
+    device = apex_adapt.device()
+    tokens, eager = torch.randint(shape.vocabulary, shape.batch).to(device), llama(shape).to(device)
+    models = {"Stock PyTorch": eager, "apex-adapt": copy.deepcopy(eager)}
+    layers.fuse_layers(models["apex-adapt"])
+    seconds = interleave({name: timed(partial(step, m)) for name, m in models.items()}, 41, 3)
+    for name, time in seconds.items():
+        speed = seconds["Stock PyTorch"] / time
+        yield Row(name, {"Time (ms)": time * 1e3, "Speed (times stock's)": speed})
 
 
 def whole_step_bf16() -> Iterator[Row]:
