@@ -141,7 +141,8 @@ class Backend(LayerOps, Tracing):
     def torch_is_faster_below(self, layer: str, dtype: torch.dtype) -> float:
         """Under how many elements an eager layer is left to torch, whose ops cost the host less.
 
-        `layer` is "layer_norm", "rms_norm" or "bias_act", with all its tensors of `dtype`.
+        `layer` is "layer_norm", "rms_norm" or "bias_act", with all its tensors of `dtype`; or
+        "gated_mlp", a module that `fuse_layers` has fused, by the elements of its input.
         """
         return 0
 

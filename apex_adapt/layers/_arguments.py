@@ -89,8 +89,9 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 def autocast_state(x: Tensor) -> Hashable:
     """Equal for two calls on one device if autocast and amp treat their ops alike."""
-    dtype = autocast_dtype(x) if torch._C._is_any_autocast_enabled() else None
-    return (dtype and (dtype, _casts.active())), _mixed._is_on()
+    if not (torch._C._is_any_autocast_enabled() or torch._C._len_torch_function_stack()):
+        return None
+    return autocast_dtype(x), _casts.active(), _mixed._is_on()
 
 
 def narrowed_dtype(x: Tensor) -> torch.dtype | None:

@@ -200,7 +200,9 @@ def norm(
 def empty_gradients(
     weight: Tensor | None, bias: Tensor | None, frozen: bool
 ) -> list[Tensor | None]:
-    return [None if frozen or p is None else empty_like(p) for p in (weight, bias)]
+    if frozen or weight is None:
+        return [None, None]
+    return [empty_like(weight), None if bias is None else empty_like(bias)]
 
 
 def _backward_shapes(dy: Tensor, *args: Any) -> Any:

@@ -135,7 +135,7 @@ class Op:
         self._apply = vars(_torch.FunctionBase)["apply"].__get__(None, function)
 
     def __call__(self, *args: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():  # Other tracers show as modes and fake tensors.
             return self._registered(*args)
         plain, wants_grad, has_grad_mode = True, False, torch.is_grad_enabled()
         for tensor in args[: self._count]:
@@ -209,7 +209,7 @@ def fall_back(op: str, device: torch.device, reason: str) -> None:
 
 def leaves_to_torch(op: str, layer: str, x: Tensor) -> bool:
     """Whether torch's own ops would be faster, given that every other tensor has x's dtype."""
-    if torch.compiler.is_compiling() or type(x) not in PLAIN_TYPES or x.is_meta:
+    if torch.compiler.is_dynamo_compiling() or type(x) not in PLAIN_TYPES or x.is_meta:
         return False
     if x.dtype is not torch.float32 and autocast_dtype(x) is not None:
         return False

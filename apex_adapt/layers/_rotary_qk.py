@@ -70,9 +70,9 @@ def _check_shapes(q: torch.Size, k: torch.Size, table: torch.Size, heads: int) -
 
 
 def empty_result(x: Tensor, tokens_first: bool) -> Tensor:
-    _, heads, tokens, channels = x.shape
+    _, heads, tokens, channels = shape = x.shape
     inner = (channels, heads * channels) if tokens_first else (tokens * channels, channels)
-    return x.new_empty_strided(x.shape, (heads * tokens * channels, *inner, 1))
+    return x.new_empty_strided(shape, (heads * tokens * channels, *inner, 1))
 
 
 def _shapes(q: Tensor, k: Tensor, cos: Any, sin: Any, tokens_first: bool, _: bool) -> Any:
@@ -110,7 +110,8 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
 
 def _backward(ctx: Any, dq: Tensor | None, dk: Tensor | None) -> Any:
     given: Any = dk if dq is None else dq
-    dq, dk = (given.new_zeros(shape) if d is None else d for d, shape in zip((dq, dk), ctx.shapes))
+    dq = given.new_zeros(ctx.shapes[0]) if dq is None else dq
+    dk = given.new_zeros(ctx.shapes[1]) if dk is None else dk
     return rotary_qk(dq, dk, *ctx.saved_tensors, *ctx.options)
 
 

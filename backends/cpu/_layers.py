@@ -20,7 +20,9 @@ class CpuLayers(NativeLayers):
     instruction_set: str
 
     def torch_is_faster_below(self, layer: str, dtype: torch.dtype) -> int:
-        """Not in 16 bits, where torch would sum the parameters' gradients in 16 bits too."""
+        """No 16-bit LayerNorm, since torch would sum the parameters' gradients in 16 bits too."""
+        if layer == "gated_mlp":
+            return 2**12
         return 2**18 if layer == "layer_norm" and dtype is torch.float32 else 0
 
     def layer_kernel(self, op: LayerOp) -> Kernel | None:

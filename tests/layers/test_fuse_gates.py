@@ -1,3 +1,4 @@
+import math
 import re
 
 import pytest
@@ -103,7 +104,7 @@ def test_an_mlp_with_a_parameter_of_its_own_is_left():
 
 @pytest.mark.parametrize("change", ["hook", "replacement"])
 def test_a_later_change_to_the_activation_takes_effect(change, profile_keys):
-    profile_keys(strict=False)
+    profile_keys(strict=False, ops={"gated": "cpu"})
     mlp, x = MLP(swiglu), torch.randn(3, 4)
     layers.fuse_layers(mlp)
     if change == "hook":
@@ -114,7 +115,8 @@ def test_a_later_change_to_the_activation_takes_effect(change, profile_keys):
     assert re.search("MLP, which .* needs the unfused module", apex_adapt.explain())
 
 
-def test_projections_of_two_dtypes_are_promoted_as_before():
+def test_projections_of_two_dtypes_are_promoted_as_before(profile_keys):
+    profile_keys(strict=True)
     mlp = MLP(swiglu)
     mlp.up.register_forward_hook(lambda _, args, output: output.bfloat16())
     expected = outcome(mlp)
@@ -143,3 +145,40 @@ def test_a_cast_to_the_last_weights_dtype_follows_that_weight(profile_keys):
     assert_close(mlp(x), expected, rtol=0.02, atol=0.01)
     mlp.down.float()
     assert_close(mlp(x), expected.float(), rtol=0.02, atol=0.01)
+
+
+def test_a_small_call_is_left_to_the_models_code():
+    mlp, gated = MLP(swiglu), []
+    mlp.down.register_forward_pre_hook(lambda _, args: gated.append(args[0].grad_fn.name()))
+    layers.fuse_layers(mlp)
+    for rows in (1023, 1024):
+        mlp(torch.randn(rows, 4))
+    assert gated == ["MulBackward0", "FusedGatedBackward"]
+    assert "torch's own op is faster" in apex_adapt.explain()
+
+
+class WrittenGELU(nn.Module):
+    cube = 0.044715
+
+    def forward(self, x):
+        return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + self.cube * x**3)))
+
+
+def test_a_gelu_that_is_written_out_becomes_one_op_while_it_is_gelu():
+    model = nn.Sequential(WrittenGELU(), nn.GELU("tanh"))
+    x = (3 * torch.randn(5, 7)).requires_grad_()
+    expected = result_and_gradients(model[0], [x])
+    assert layers.fuse_layers(model) == ({"0": "WrittenGELU"}, {})
+    assert_close(result_and_gradients(model[0], [x]), expected)
+    assert model[0](x).grad_fn.name() == "GeluBackward0"
+    model[0].cube = 1.0
+    assert_close(model[0](x), WrittenGELU.forward(model[0], x))
+
+
+def test_a_gate_takes_such_a_gelu_in(profile_keys):
+    profile_keys(strict=True)
+    mlp = MLP(swiglu)
+    mlp.act = WrittenGELU()
+    expected = outcome(mlp)
+    assert list(layers.fuse_layers(mlp).fused) == ["", "act"]
+    assert_close(outcome(mlp), expected)

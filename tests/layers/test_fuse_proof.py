@@ -21,6 +21,11 @@ SCALE = ContextVar("scale", default=1.0)
 SETTINGS = SimpleNamespace(capped=False)
 
 
+@pytest.fixture(autouse=True)
+def gates_at_any_size(profile_keys):
+    profile_keys(ops={"gated": "cpu"})
+
+
 class MLP(nn.Module):
     def __init__(self, body):
         super().__init__()

@@ -10,10 +10,12 @@ import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from apex_adapt import amp, layers, profiler
 from benchmarks.activations import saved_widths
 from examples.tiny_llama import MLP, RMSNorm, TinyLlama
+from tests.layers.test_fuse_gates import WrittenGELU
 from tests.training import assert_identical
 
 WIDTH, TOKENS = 64, 256
@@ -88,7 +90,7 @@ def test_every_gradient_keeps_its_bits_in_each_of_two_backwards(way):
     assert_identical(*map(outcome, models))
 
 
-@pytest.mark.parametrize("way", ["fp32", "LoRA"])
+@pytest.mark.parametrize("way", ["fp32", "LoRA", "under a mode"])
 def test_the_results_die_in_forward_and_the_inputs_in_backward(way):
     tokens = torch.randint(19, (4, TOKENS // 4))
     for model, dies in zip(twins(llama(way)), (True, False)):
@@ -97,7 +99,8 @@ def test_the_results_die_in_forward_and_the_inputs_in_backward(way):
         results, inputs = watch_inputs(*linears), watch_inputs(block.mlp_norm)
         gc.disable()
         try:
-            loss = model(tokens, tokens).loss
+            with FlopCounterMode(display=False) if "mode" in way else nullcontext():
+                loss = model(tokens, tokens).loss
             assert [x.expired() for x in results + inputs] == [dies] * 3 + [False]
             loss.backward()
             assert all(x.expired() for x in results + inputs)
@@ -215,3 +218,11 @@ def test_double_backward_goes_through_a_result_that_was_made_again(profile_keys)
 def test_a_layer_of_llama_3_saves_so_many_widths_of_bytes_a_token(way, most):
     pytest.importorskip("transformers")
     assert most - 2 < saved_widths(way, tokens=32) <= most
+
+
+def test_torch_func_differentiates_a_fused_model_from_its_first_call(profile_keys):
+    profile_keys(strict=False)
+    model, x = Chain(WrittenGELU()), torch.randn(2, TOKENS, WIDTH)
+    expected = torch.vmap(torch.func.grad(model))(x)
+    assert len(layers.fuse_layers(model).fused) == 3
+    torch.testing.assert_close(torch.vmap(torch.func.grad(model))(x), expected)

@@ -38,7 +38,7 @@ FAMILIES = {
     "mistral": ({"sliding_window": 4}, ALL, ()),
     "gemma3_text": ({"head_dim": 16, "final_logit_softcapping": 2.0}, ALL, ()),
     "phi3": ({"partial_rotary_factor": 0.5}, ALL, ()),
-    "gpt2": ({}, ("LayerNorm",), ()),
+    "gpt2": ({}, ("LayerNorm", "NewGELUActivation"), ()),
     "granite": ({"logits_scaling": 4.0}, ALL, ()),
     "cohere": ({}, ("Norm", "MLP"), ("CohereAttention",)),  # it rotates neighbouring channels
 }

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .._gated import gated
+from .._op import leaves_to_torch
 from . import _recompute
 from ._guards import Guards, Unproven, member
 from ._sandbox import Seen
@@ -85,6 +86,8 @@ class GatedMLP(Fused):
     def _fused_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         values = [*args, *kwargs.values()]
         if len(values) != 1 or not may_fuse("gated", values[0]):
+            return self._own_forward(*args, **kwargs)
+        if leaves_to_torch("gated", "gated_mlp", values[0]):
             return self._own_forward(*args, **kwargs)
         steps = self._proofs.outcome(self, self.training, _prove_mlp, self, self._original)
         if isinstance(steps, str):
@@ -202,7 +205,7 @@ class _GateTrial(Trial):
         width: int | None,
         given: torch.dtype,
     ) -> None:
-        self._children = module._modules
+        self._children: Mapping[str, Any] = module._modules
         widths = [getattr(child, "out_features", 0) for child in module.children()]
         super().__init__(guards, [*widths, width or 0])
         self.given = given
@@ -218,7 +221,8 @@ class _GateTrial(Trial):
             self.require_unchanged(x)
 
     def call(self, callee: Seen, /, *args: Any, **kwargs: Any) -> Any:
-        module, name = callee.real, callee.name.partition("self.")[2]
+        module: Any = callee.real
+        name = callee.name.partition("self.")[2]
         if not name or self._children.get(name) is not module or _is_activation(name, module):
             return super().call(callee, *args, **kwargs)
         if len(args) != 1 or kwargs:

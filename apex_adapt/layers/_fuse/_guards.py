@@ -49,7 +49,7 @@ class Guards:
 
 def member(owner: Any, name: str) -> Any:
     """`getattr`, which for a module's parameter or submodule first makes and drops an error."""
-    attributes = getattr(owner, "__dict__", ())
+    attributes: Any = getattr(owner, "__dict__", ())
     if name not in attributes and "_modules" in attributes:
         if name in attributes["_parameters"]:
             return attributes["_parameters"][name]
@@ -75,6 +75,8 @@ class Proofs(Dict[Hashable, Tuple[Guards, Any]]):
         known = self.get(kind)
         if known is not None and known[0].hold(owner):
             return known[1]
+        if torch.compiler.is_dynamo_compiling():  # which has come in after a break in its graph
+            return "is being compiled"
         if len(self) >= _MOST_PROOFS:
             self.clear()
         guards = Guards()

@@ -7,6 +7,7 @@ from typing import Callable, Mapping, NamedTuple, Sequence
 
 from torch import nn
 
+from ._activations import find_activation
 from ._experts import find_grouped_experts
 from ._gates import find_gated_mlp
 from ._guards import Unproven
@@ -17,6 +18,13 @@ from ._swap import Fused, Swap, apply, undo
 
 # A finder returns no swaps for a module of another kind, and raises `Unproven` for a near miss.
 Finder = Callable[[nn.Module], Sequence[Swap]]
+_FINDERS: list[Finder] = [
+    find_norm,
+    find_gated_mlp,
+    find_grouped_experts,
+    find_rotary,
+    find_activation,
+]
 
 
 class FusionReport(NamedTuple):
@@ -58,9 +66,7 @@ def fuse_layers(model: nn.Module, *, loss: bool = False, recompute: bool = True)
         What was fused, and why the rest was left.
     """
     _check_model("fuse_layers", model)
-    finders: list[Finder] = [find_norm, find_gated_mlp, find_grouped_experts, find_rotary]
-    if loss:
-        finders.insert(0, find_loss)
+    finders = [find_loss, *_FINDERS] if loss else _FINDERS
     names = {module: name for name, module in model.named_modules()}
     fused, skipped = {}, {}
     for module, name in names.items():

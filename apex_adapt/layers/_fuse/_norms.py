@@ -120,25 +120,23 @@ class WrittenNorm(_FusedNorm):
     _axes = (-1, 1)
 
     def _normalize(self: Any, x: Tensor) -> Tensor:
-        shape, proofs, reasons = x.shape, self._proofs, []
+        shape, reason = x.shape, None
         kind = (len(shape), x.dtype, x.device, autocast_state(x), self.training)
-        for axis in self._axes if len(shape) > 2 else (-1,)[: len(shape)]:
+        for axis in self._axes if len(shape) > 2 else (-1,) if shape else ():
             key = (axis, shape[axis], kind)
-            form = proofs.outcome(self, key, _prove, self, self._original, x, axis)
-            if not isinstance(form, str):
-                return self._by_form(form, x, axis)
-            reasons.append(f"{type(self).__name__}, which {form},")
-        note_unfused("norm", x, reasons[0] if reasons else "a scalar")
-        return self._own_forward(x)
-
-    def _by_form(self, form: Form, x: Tensor, axis: int) -> Tensor:
+            form = self._proofs.outcome(self, key, _prove, self, self._original, x, axis)
+            if type(form) is Form:
+                break
+            reason = reason or f"{type(self).__name__}, which {form},"
+        else:
+            note_unfused("norm", x, reason or "a scalar")
+            return self._own_forward(x)
         centered, offset, eps, weight_name, bias_name, dtype, contiguous = form
         weight = member(self, weight_name) if weight_name else None
         bias = member(self, bias_name) if bias_name else None
-        rows = x if axis == -1 else x.movedim(axis, -1)
-        y = normalize_rows(rows, weight, bias, eps, centered, False, dtype, offset)
         if axis == -1:
-            return y
+            return normalize_rows(x, weight, bias, eps, centered, False, dtype, offset)
+        y = normalize_rows(x.movedim(axis, -1), weight, bias, eps, centered, False, dtype, offset)
         return y.movedim(-1, axis).contiguous() if contiguous else y.movedim(-1, axis)
 
 

@@ -17,7 +17,9 @@ from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
+from .._arguments import is_transformed
 from .._gated import gated
 from .._norm import norm
 
@@ -25,6 +27,9 @@ from .._norm import norm
 _LEAST_ON_A_CPU, _LEAST_ELSEWHERE = 2**14, 2**22
 
 _VISITED, _RESULT = "apex_adapt.visited", "apex_adapt.result"  # keys of a node's `metadata`
+# An op has the second kind of node where a dispatch mode, such as a memory tracker, is watching.
+_NORM = ("FusedNormBackward", "GeneratedBackwardFor_apex_adapt_norm_defaultBackward")
+_GATE = ("FusedGatedBackward", "GeneratedBackwardFor_apex_adapt_gated_defaultBackward")
 _RESHAPES = ("ViewBackward0", "UnsafeViewBackward0", "ReshapeAliasBackward0")
 _CAST = "ToCopyBackward0"
 # Where each product saves its input, and that input's place. The weight comes next.
@@ -40,20 +45,27 @@ _PRODUCTS = {
 def is_worth_freeing(y: Any) -> bool:
     if type(y) is not Tensor or y.numel() < (_LEAST_ON_A_CPU if y.is_cpu else _LEAST_ELSEWHERE):
         return False
-    return y.grad_fn is not None and not _has_saved_tensor_hooks()
+    is_plain = y.grad_fn is not None and y.is_contiguous() and not is_transformed(y)
+    return is_plain and not _has_saved_tensor_hooks()
 
 
 def offer(y: Tensor) -> None:
-    """Notes how to make `y` again, if it has just come from the kernel of a norm or a gate."""
+    """Notes how to make `y` again, if it has just come from a norm's, a gate's or GELU's kernel."""
     node: Any = y.grad_fn
-    if node.name() == "FusedGatedBackward":
+    if node.name() in _GATE:
         activation = node.activation
-        node.metadata[_RESULT] = _Result(y, 2, lambda gate, up: gated(gate, up, activation))
-    elif node.name() == "FusedNormBackward":
+        result = _Result(y, lambda n: n.saved_tensors, lambda *pair: gated(*pair, activation))
+    elif node.name() in _NORM:
         # FSDP may free the parameters, or an optimizer step them, before the products' backward.
         parameters = [None if p is None else p.detach().clone() for p in node.saved_tensors[3:]]
-        options = (*node.options[:2], y.dtype, False)
-        node.metadata[_RESULT] = _Result(y, 1, lambda x: norm(x, *parameters, *options)[0])
+        options = (*parameters, *node.options[:2], y.dtype, False)
+        result = _Result(y, lambda n: n.saved_tensors[:1], lambda x: norm(x, *options)[0])
+    elif node.name() == "GeluBackward0":
+        gelu = partial(F.gelu, approximate=node._saved_approximate)
+        result = _Result(y, lambda n: [n._saved_self], gelu)
+    else:
+        return
+    node.metadata[_RESULT] = result
 
 
 def release(y: Tensor) -> None:
@@ -100,8 +112,10 @@ def _replace(slot: Any, source: Any) -> None:
 class _Result:
     """An offered result. It lives as long as its node, so it keeps no activation."""
 
-    def __init__(self, y: Tensor, input_count: int, make: Callable[..., Tensor]) -> None:
-        self._input_count, self._make = input_count, make
+    def __init__(
+        self, y: Tensor, inputs_of: Callable[[Any], Any], make: Callable[..., Tensor]
+    ) -> None:
+        self._inputs_of, self._make = inputs_of, make
         self._address, self._device = y.data_ptr(), y.device
         self._recipe: Callable[[], _Recipe | None] = lambda: None
         self._witness = y.detach()  # It shares y's count of writes, without y's memory.
@@ -114,7 +128,7 @@ class _Result:
         """One for all the products that saved the result."""
         recipe = self._recipe()
         if recipe is None:
-            recipe = _Recipe(self._make, node.saved_tensors[: self._input_count])
+            recipe = _Recipe(self._make, self._inputs_of(node))
             self._recipe = weakref.ref(recipe)
         return recipe
 

@@ -20,12 +20,11 @@ from .._arguments import autocast_dtype, autocast_state
 from .._rotary import by_formula
 from .._rotary_qk import rotate_queries_and_keys
 from ._guards import Guards, Proofs, Unproven
-from ._swap import Fused, Swap, is_ordinary, may_fuse, note_unfused
+from ._swap import Fused, Swap, note_unfused
 from ._trial import Trial, agree, trial_conditions
 
 _NAME = "apply_rotary_pos_emb"
 _SCALES = (1, 1e-3, 1e4)
-_OPTIONS = (int, type(None))
 
 
 class RotaryAttention(Fused):
@@ -34,14 +33,14 @@ class RotaryAttention(Fused):
 
     def _fused_forward(self, *args: Any, **kwargs: Any) -> Any:
         own = self._original.forward
-        rebuilt = self._proofs.outcome(self, own, lambda _: _with_fused_rotary(own))
-        if isinstance(rebuilt, str):
-            raise RuntimeError(f"{type(self).__name__} now {rebuilt}; call unfuse_layers first")
-        forward, scope = rebuilt
+        if own not in self._proofs:  # Each module has a view of its own, with its own proofs.
+            self._proofs[own] = Guards(), _with_fused_rotary(own)
+        forward, scope = self._proofs[own][1]
         try:
             return forward(self, *args, **kwargs)
         finally:
-            scope.write_through()
+            if len(scope) > scope.size:
+                scope.write_through()
 
 
 def find_rotary(module: nn.Module) -> list[Swap]:
@@ -93,44 +92,44 @@ class _Globals(dict):  # type: ignore[type-arg]
         super().__init__({name: real[name] for name in real if name.startswith("__")})
         self[_NAME] = self._rotate
         self._real, self._own_names, self._proofs = real, set(self), Proofs()
+        self.size = len(self)
 
     def __missing__(self, name: str) -> Any:
         return self._real[name]
 
     def write_through(self) -> None:
         """Moves what the function has assigned with `global` to the file."""
-        if len(self) > len(self._own_names):
-            self._real.update({name: self.pop(name) for name in self.keys() - self._own_names})
+        self._real.update({name: self.pop(name) for name in self.keys() - self._own_names})
 
     def _rotate(self, *args: Any, **kwargs: Any) -> Any:
         """Uses the kernel for each kind of call that a trial proves, and the model's code else."""
-        own, tensors, options = self._real[_NAME], args[:4], args[4:]
-        if not (args and may_fuse("rotary_qk", args[0])):
-            return own(*args, **kwargs)
-        reason = f"a call of {_NAME} that is not on q, k, cos and sin"
-        if _could_rotate(tensors) and all(
-            type(x) in _OPTIONS for x in (*options, *kwargs.values())
-        ):
+        own, tensors, options = self._real[_NAME], args[:4], (args[4:], *kwargs.items())
+        reason = "a rotation that is not of plain q, k, cos and sin"
+        if _could_rotate(*tensors) and (options == ((),) or _are_constant(args[4:], kwargs)):
             q, k, cos, sin = tensors
-            kind = (own, q.dtype, cos.dtype, q.shape[3], cos.shape[-1], cos.dim(), q.device)
-            key = (kind, autocast_state(q), options, *kwargs.items())
-            heads = self._proofs.outcome(None, key, _prove, own, tensors, options, kwargs)
+            shape, table = q.shape, cos.shape
+            kind = (own, q.dtype, cos.dtype, shape[3], table[-1], len(table), q.device)
+            key = (kind, autocast_state(q), options)
+            heads = self._proofs.outcome(None, key, _prove, own, tensors, args[4:], kwargs)
             if isinstance(heads, str):
                 reason = f"an attention that {heads}"
-            elif _is_aligned(q.shape, k.shape, cos.shape, heads):
+            elif _is_aligned(shape, k.shape, table, heads):
                 return rotate_queries_and_keys(q, k, cos, sin, heads)
-        note_unfused("rotary_qk", args[0], reason)
+        note_unfused("rotary_qk", args[0] if args else None, reason)
         return own(*args, **kwargs)
 
 
-def _could_rotate(tensors: Sequence[Any]) -> bool:
-    if len(tensors) != 4 or not all(map(is_ordinary, tensors)):
+def _are_constant(options: Sequence[Any], named: Mapping[str, Any]) -> bool:
+    return all(x is None or type(x) is int for x in (*options, *named.values()))
+
+
+def _could_rotate(q: Any = None, k: Any = None, cos: Any = None, sin: Any = None) -> bool:
+    if not type(q) is type(k) is type(cos) is type(sin) is Tensor or q.is_nested or k.is_nested:
         return False
-    q, k, cos, sin = tensors
     if q.dtype is not k.dtype or cos.dtype is not sin.dtype or cos.shape != sin.shape:
         return False
     frozen = not (cos.requires_grad or sin.requires_grad)
-    return frozen and q.dim() == k.dim() == 4 and q.shape[3] == k.shape[3] and cos.dim() in (2, 3)
+    return frozen and q.ndim == k.ndim == 4 and q.shape[3] == k.shape[3] and cos.ndim in (2, 3)
 
 
 def _is_aligned(q: torch.Size, k: torch.Size, table: torch.Size, heads: int) -> bool:

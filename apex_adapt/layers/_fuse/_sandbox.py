@@ -30,7 +30,11 @@ _PURE_BUILTINS = (
     *("sum", "tuple", "zip"),
 )
 # The fused layers do not run under a tracer, so these say the same in a trial as in any call.
-_ASK_FOR_TRACERS = (torch.jit.is_scripting, torch.jit.is_tracing, torch.compiler.is_compiling)
+_ASK_FOR_TRACERS = (
+    torch.jit.is_scripting,  # type: ignore[attr-defined]
+    torch.jit.is_tracing,  # type: ignore[attr-defined]
+    torch.compiler.is_compiling,
+)
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
@@ -108,11 +112,7 @@ class Sandbox:
                 self.guard(owner, name, value)
             else:
                 owner.guards.parts.setdefault(name, Guards()).values["__func__"] = value.__func__
-            if is_wrapper(value):  # amp's, which only sets the rules for mixed dtypes
-                function = self.read(self._seen_as(type(real)), name, label)
-            else:
-                function = self.see(value.__func__, label)
-            return partial(function, self._new_stand_in(owner))
+            return partial(self._function_of(value, name, label), self._new_stand_in(owner))
         if owner.guards is not None and isinstance(value, (nn.Module, Tensor)):
             part = owner.guards.parts.setdefault(name, Guards())
             return self._new_stand_in(Seen(value, label, part))
@@ -167,6 +167,15 @@ class Sandbox:
         self._seen[id(stand_in)] = seen
         self._kept.append(stand_in)
         return stand_in
+
+    def _function_of(self, method: MethodType, name: str, label: str) -> Any:
+        """The model's own, beneath what amp or `fuse_layers` has put in its place."""
+        cls = type(method.__self__)
+        if is_wrapper(method):
+            return self.read(self._seen_as(cls), name, label)
+        if "_original" in vars(cls) and vars(cls).get(name) is method.__func__:
+            return self.read(self._seen_as(vars(cls)["_original"]), name, label)
+        return self.see(method.__func__, label)
 
     def _call_module(self, module: Seen, args: Any, kwargs: Any) -> Any:
         self.guard(module, "__class__", type(module.real))

@@ -58,8 +58,7 @@ class Fused:
         return self._own_forward(*args, **kwargs)
 
     def _own_forward(self, *args: Any, **kwargs: Any) -> Any:
-        original: Any = super()
-        return original.forward(*args, **kwargs)
+        return self._original.forward(self, *args, **kwargs)
 
 
 class Swap(NamedTuple):

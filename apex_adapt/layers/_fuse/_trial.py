@@ -76,7 +76,7 @@ class Traced:
     def _refuse(self, *args: Any) -> NoReturn:
         self._trial.refuse("compares, iterates over or assigns to a tensor")
 
-    __setattr__ = __setitem__ = __iter__ = __bool__ = __eq__ = __ne__ = _refuse  # type: ignore[assignment]
+    __setattr__ = __setitem__ = __iter__ = __bool__ = __eq__ = __ne__ = _refuse
 
 
 def _operator(name: str) -> Callable[..., Any]:
@@ -96,7 +96,7 @@ class _FreeSize:
     def _refuse(self, *args: Any) -> NoReturn:
         self._trial.refuse("depends on the size of its input")
 
-    __bool__ = __index__ = __neg__ = __eq__ = __ne__ = _refuse  # type: ignore[assignment]
+    __bool__ = __index__ = __neg__ = __eq__ = __ne__ = _refuse
     __lt__ = __le__ = __gt__ = __ge__ = __add__ = __sub__ = __mul__ = __truediv__ = _refuse
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __floordiv__ = __mod__ = _refuse
 
@@ -117,6 +117,7 @@ class Trial(Sandbox):
         self.device = None if like is None else torch.device("cpu") if like.is_meta else like.device
         self.parameters: dict[str, Traced] = {}
         self.numbers: list[float] = []  # those that the code has computed with
+        self.op_count = 0
         self.minds_dtypes = False
         self._dtypes = {
             torch.float32,
@@ -208,6 +209,7 @@ class Trial(Sandbox):
             position = _ALONG_A_DIM[op.__name__]
             dim = args[position] if position < len(args) else kwargs.get("dim", 0)
             self._require_fixed(traced[0], dim)
+        self.op_count += 1
         self.numbers += [float(x) for x in operands if isinstance(x, (int, float))]
         if dtype := kwargs.get("dtype"):
             self._require_usual(dtype)
