@@ -19,7 +19,7 @@ from ...amp._nested import leaves, map_leaves
 
 _aten = torch.ops.aten
 _POSTPONABLE = (
-    *(_aten.clone, _aten._unsafe_view, _aten._to_copy),
+    *(_aten.clone, _aten._unsafe_view, _aten._to_copy, _aten.index),
     *(_aten.mul, _aten.div, _aten.add, _aten.tanh),
 )
 
@@ -146,7 +146,13 @@ def _can_postpone(func: Any, arguments: Any, lineage: Lineage, device: torch.dev
         return False
     stays = all(x == device for x in leaves(arguments) if isinstance(x, torch.device))
     is_step = lineage.is_postponing and func.overloadpacket in _POSTPONABLE
-    return stays and (func.is_view or is_step)
+    masks = func.overloadpacket is _aten.index and any(map(_is_mask, leaves(arguments)))
+    return stays and (func.is_view or (is_step and not masks))
+
+
+def _is_mask(leaf: Any) -> bool:
+    """Its values decide the size of what it selects."""
+    return isinstance(leaf, Tensor) and leaf.dtype in (torch.bool, torch.uint8)
 
 
 def _on_meta(leaf: Any) -> Any:

@@ -129,8 +129,10 @@ class LazyProjection(Projection):
         return all_logits(hidden, weight, bias, self.dtype)
 
     def step(self, func: Any, args: Any, kwargs: Any) -> Any:
-        # A bias may be changed in place before the sum is computed.
+        # A bias or an index may be changed in place before the result is computed.
         others = map_leaves(lambda x: x.clone() if is_ordinary(x) else x, args[1:])
+        if name_of(func) == "__getitem__" and _is_row_mask(others[0], args[0]):
+            others = (others[0].nonzero(as_tuple=True),)
         with self.lineage.postponing():
             return func(args[0], *others, **kwargs)
 
@@ -220,6 +222,11 @@ def _has_formula(value: Any) -> bool:
 def _are_plain(args: Any, kwargs: dict[str, Any]) -> bool:
     by_keyword = any(isinstance(x, Tensor) for x in kwargs.values())
     return not by_keyword and all(is_ordinary(x) for x in args if isinstance(x, Tensor))
+
+
+def _is_row_mask(index: Any, logits: Tensor) -> bool:
+    is_mask = isinstance(index, Tensor) and index.dtype is torch.bool and index.dim() > 0
+    return is_mask and index.shape == logits.shape[:-1][: index.dim()]
 
 
 def _step(name: str, func: Any, logits: Logits, others: Any, kwargs: dict[str, Any]) -> Any:

@@ -1,6 +1,6 @@
 """What a model may do to its logits between the head and a loss that is fused.
 
-It reshapes and slices their rows, casts, scales or caps them, or adds a bias. Each such step turns
+It reshapes, slices or masks their rows, casts, scales or caps them, or adds a bias. Each such step turns
 one `Formula` of the logits into another, whose terms are arguments of `linear_cross_entropy`.
 """
 
@@ -49,6 +49,9 @@ def _viewed(of: Formula, result: Tensor, *args: Any, **kwargs: Any) -> Formula |
 
 
 def _indexed(of: Formula, _: Tensor, index: Any) -> Formula | None:
+    if isinstance(index, Tensor):  # such as an attention mask
+        indexed = index.dim() if index.dtype in (torch.bool, torch.uint8) else 1
+        return of.but(of.hidden[index]) if indexed < of.hidden.dim() else None
     parts = index if isinstance(index, tuple) else (index,)
     if not all(part is Ellipsis or type(part) in (slice, int) for part in parts):
         return None
