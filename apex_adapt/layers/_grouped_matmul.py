@@ -31,7 +31,7 @@ def _arrange(*args: Any) -> Any:
 def _by_torch(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     """torch's op where it takes the operands. It is one kernel only in bf16 from Hopper on."""
     if not (_is_aligned(a) and _is_aligned(b) and _torch_has_it(a.dtype, a.device)):
-        return grouped_matmul.reference(a, b, ends)  # type: ignore[no-any-return]
+        return grouped_matmul.reference(a, b, ends)
     result = torch._grouped_mm(a, b, ends.int()).contiguous()
     return result if b.dim() == 3 or a.is_cpu else zero_empty_groups(result, ends)
 

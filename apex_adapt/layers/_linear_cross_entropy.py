@@ -224,7 +224,7 @@ def _backward(dloss: Tensor, *args: Any) -> Any:
             room = room if may_overwrite else room.clone()
             logits = _head.logits_in(room, len(dloss), len(inputs[1]))
             _held_losses(logits, inputs[3], dloss, args[8], args[10:])
-            gradients = _gradients_at_once(logits, *inputs[:2], wanted)
+            gradients = _gradients_at_once(logits, inputs[0], inputs[1], wanted)
     return tuple(None if g is None else g.to(x.dtype) for g, x in zip(gradients, inputs))
 
 
@@ -344,7 +344,7 @@ def _differentiate(ctx: Any, dloss: Tensor, *_: Any) -> Any:
 
     def scaled(gradient: Any, dtype: torch.dtype) -> Tensor:
         if spends and gradient.dtype is dtype:
-            return gradient.data.mul_(factor)  # type: ignore[no-any-return]
+            return gradient.data.mul_(factor)
         # `out` spares a wide copy on an accelerator.
         return torch.mul(gradient, factor, out=torch.empty_like(gradient, dtype=dtype))
 

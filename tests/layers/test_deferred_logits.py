@@ -310,6 +310,7 @@ def test_so_they_are_under_the_compiler(name, logits_may_be_made):
 
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # torch reads it at a graph break
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="the compiler cannot trace the logits")
 @pytest.mark.parametrize("breaks", [False, True])
 def test_a_compiled_model_does_not_make_the_logits(breaks):
     def loss(model, h, y):

@@ -5,8 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from apex_adapt import amp, layers, profiler
-from apex_adapt.layers import _grouped_matmul
-from tests.layers.costs import events_of
+from apex_adapt.layers import _experts, _grouped_matmul
 from tests.layers.test_memory import kept_for_backward
 
 
@@ -70,16 +69,21 @@ def test_leading_dimensions_int32_indices_and_transposed_matrices_give_the_same(
     assert_close(*((y, torch.autograd.grad(y.square().sum(), floats(inputs))) for y in results))
 
 
-def test_at_o1_the_matmuls_are_16_bit_and_the_gradients_fp32():
-    inputs = mixture()
+def test_at_o1_the_matmuls_are_16_bit_and_the_gradients_fp32(monkeypatch):
+    def noting_dtypes(a, b, ends):
+        dtypes.extend([a.dtype, b.dtype])
+        return _grouped_matmul.grouped_matmul(a, b, ends)
+
+    inputs, dtypes = mixture(), []
     expected = layers.experts(*inputs)
     amp.initialize(torch.nn.Linear(1, 1), opt_level="O1", half_dtype=torch.bfloat16, verbosity=0)
+    monkeypatch.setattr(_experts, "grouped_matmul", noting_dtypes)
     y = layers.experts(*inputs)
-    events = events_of(lambda: y.sum().backward())
+    y.sum().backward()
     assert y.dtype is torch.bfloat16
     assert (y - expected).norm() < 0.02 * expected.norm()
     assert {x.grad.dtype for x in floats(inputs)} == {torch.float32}
-    assert {e.input_dtypes[0] for e in events if e.name == "aten::mm"} <= {"c10::BFloat16"}
+    assert dtypes == [torch.bfloat16] * 12
 
 
 @pytest.mark.parametrize(

@@ -126,8 +126,19 @@ def test_any_other_use_of_the_logits_gets_them_and_a_warning(loss, tokens):
     fused, expected = fused_copy(model), model(tokens, tokens)
     with pytest.warns(UserWarning, match="all the logits are made: the model"):
         actual = fused(tokens, tokens)
-    assert_close(actual, expected)
+    assert_close(actual, expected, allow_subclasses=False)
     assert_close(with_gradients(fused, actual["loss"]), with_gradients(model, expected["loss"]))
+
+
+@pytest.mark.parametrize("name", ["z-loss", "class weights"])
+def test_logits_that_are_returned_get_the_gradient_of_the_loss(name, tokens):
+    def gradient(model):
+        output = model(tokens, tokens)
+        return torch.autograd.grad(output["loss"], output["logits"])
+
+    model = Model(NEED_LOGITS[name])
+    with pytest.warns(UserWarning, match="all the logits are made"):
+        assert_close(gradient(fused_copy(model)), gradient(model))
 
 
 def test_logits_are_skipped_only_in_training_with_labels_or_on_request(tokens):

@@ -12,6 +12,7 @@ from typing import Any, Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils import _python_dispatch
 
 from ... import _torch
@@ -60,7 +61,7 @@ class Lineage:
 
         Profilers and offloading are not shown these ops, which move and hold no memory.
         """
-        unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
+        unhooked = saved_tensors_hooks(Tensor.detach, lambda x: x)
         self.is_postponing = True
         try:
             with _python_dispatch._disable_current_modes(), unhooked:
@@ -103,11 +104,13 @@ class LazyTensor(Tensor):
             return cls(value, torch.empty(shape, dtype=dtype, device="meta"), device)
 
     def as_subclass(self, cls: Any) -> Any:
-        return _in_memory(self).as_subclass(cls)
+        return in_memory(self).as_subclass(cls)
 
     @classmethod
     @_torch.disable_dynamo
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         arguments = args, kwargs or {}
         with _torch.DisableTorchFunctionSubclass():
             lazy = [x for x in leaves(arguments) if isinstance(x, LazyTensor)]
@@ -125,9 +128,32 @@ class LazyTensor(Tensor):
             return result
 
 
+def in_memory(leaf: Any) -> Any:
+    """A plain tensor with a lazy one's values and its very place in the graph.
+
+    A view would be a branch of its own. Autograd makes such a twin when it unpacks a saved tensor.
+    """
+    if not isinstance(leaf, LazyTensor):
+        return leaf
+    leaf._value.lineage.compute()
+    values = leaf._value.tensor.detach()
+    if not leaf.requires_grad:
+        return values
+    with torch.enable_grad(), saved_tensors_hooks(lambda _: None, lambda _: values):
+        keeper = _Keep.apply(leaf)
+        return keeper.grad_fn.saved_tensors[0]
+
+
+class _Keep(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return torch.empty(0)
+
+
 def with_memory(function: str, args: Any) -> Any:
     """The arguments for a function of that name, which a subclass's `__torch_function__` calls."""
-    return map_leaves(_in_memory, args) if function in _READ_MEMORY else args
+    return map_leaves(in_memory, args) if function in _READ_MEMORY else args
 
 
 def name_of(func: Any) -> str:
@@ -162,14 +188,6 @@ def _on_meta(leaf: Any) -> Any:
         return leaf
     empty = torch.empty(0, dtype=leaf.dtype, device="meta")
     return empty.set_(empty.untyped_storage(), leaf.storage_offset(), leaf.shape, leaf.stride())
-
-
-def _in_memory(leaf: Any) -> Any:
-    """A plain view of a lazy tensor, with its place in the graph."""
-    if not isinstance(leaf, LazyTensor):
-        return leaf
-    leaf._value.lineage.compute()
-    return leaf.view_as(leaf)
 
 
 def _value_of(leaf: Any) -> Any:

@@ -20,7 +20,7 @@ from .._arguments import autocast_dtype
 from .._head import all_logits
 from .._linear_cross_entropy import linear_cross_entropy
 from .._logit_loss import capped
-from ._lazy import LazyTensor, Lineage, name_of, with_memory
+from ._lazy import LazyTensor, Lineage, in_memory, name_of, with_memory
 from ._steps import STEPS, Formula
 from ._swap import is_ordinary
 
@@ -121,7 +121,7 @@ class LazyProjection(Projection):
 
     def logits(self, of: Formula) -> Tensor:
         self._version = _version(of.weight)
-        logits = _LazyLinear.apply(of.hidden, of.weight, of.bias, self)  # type: ignore[no-untyped-call]
+        logits = _LazyLinear.apply(of.hidden, of.weight, of.bias, self)
         return self.labelled(logits, of)
 
     def values(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -154,10 +154,11 @@ class LazyProjection(Projection):
     def loss(self, logits: Logits, labels: Tensor, options: dict[str, Any]) -> Tensor:
         self._check(logits._formula.weight)
         loss = super().loss(logits, labels, options)
-        return _Junction.apply(loss, logits, labels, *logits._formula, self, options)  # type: ignore[no-untyped-call, no-any-return]
+        return _Junction.apply(loss, logits, labels, *logits._formula, self, options)
 
-    def output(self, logits: Tensor) -> Tensor:
-        return logits
+    def output(self, logits: Tensor) -> Any:
+        self.watch()  # We shall not know if the caller asks for their gradient.
+        return in_memory(logits)
 
     def close(self) -> None:
         """The weight is about to change, so logits that the model has kept get their values."""
@@ -232,7 +233,8 @@ def _is_row_mask(index: Any, logits: Tensor) -> bool:
 def _step(name: str, func: Any, logits: Logits, others: Any, kwargs: dict[str, Any]) -> Any:
     projection = logits._projection
     result = projection.step(func, (logits, *others), kwargs)
-    formula = STEPS[name](logits._formula, result, *others, **kwargs)
+    given = {key: value for key, value in kwargs.items() if value is not None}
+    formula = STEPS[name](logits._formula, result, *others, **given)
     if formula is None or projection.is_needed():
         projection.need(f"the model uses them in {name}")
         return result
@@ -278,11 +280,10 @@ class _LazyLinear(torch.autograd.Function):
             return None, None, None, None
         hidden, weight = ctx.saved_tensors
         rows, wanted = dlogits.reshape(-1, len(weight)), ctx.needs_input_grad
+        hidden = hidden.reshape(len(rows), weight.shape[1])
         return (
             dlogits @ weight.to(rows.dtype) if wanted[0] else None,
-            rows.T @ hidden.reshape(len(rows), weight.shape[1]).to(rows.dtype)
-            if wanted[1]
-            else None,
+            rows.T @ hidden.to(rows.dtype) if wanted[1] else None,
             rows.sum(0) if wanted[2] else None,
             None,
         )
@@ -302,8 +303,8 @@ class _Junction(torch.autograd.Function):
         scale, cap, projection, options = ctx.constants
         if not projection.is_watched:
             return dloss, *[None] * 9
-        labels, *operands = ctx.saved_tensors
-        logits = all_logits(*operands, projection.dtype).to(dloss.dtype)
+        labels, hidden, weight, bias = ctx.saved_tensors
+        logits = all_logits(hidden, weight, bias, projection.dtype).to(dloss.dtype)
         logits = capped(logits, cap, scale).requires_grad_()
         create_graph = torch.is_grad_enabled()
         with torch.enable_grad():

@@ -16,21 +16,22 @@ from torch import Tensor, nn
 from ... import _torch
 from ...amp._nested import map_leaves
 from .._arguments import autocast_dtype, is_transformed
+from ._lazy import in_memory
 from ._logits import LazyProjection, Logits, Projection, modes
 from ._steps import Formula
 from ._swap import Fused, Swap, is_ordinary
 from ._trial import Unproven, argument_names
 
 _LABEL_NAMES = ("labels", "targets")
-_COMPILER_TRACES_LOGITS = torch.__version__ >= "2.8"
+_NOT_FUSED = "The loss is not fused, and all the logits are made"
 
 
 class Deferral:
     """One call of a model, during which its head defers the logits."""
 
     def __init__(self, is_sharded: bool, is_compiled: bool) -> None:
-        self.is_sharded, self.is_compiled = is_sharded, is_compiled and _COMPILER_TRACES_LOGITS
-        self.modes = modes(self.is_compiled)
+        self.is_sharded, self.is_compiled = is_sharded, is_compiled
+        self.modes = modes(is_compiled)
         self.projections: list[Projection] = []
         self.obstacle: str | None = None
 
@@ -98,6 +99,8 @@ class LanguageModel(Fused):
             skip_logits = self.training if self._skips_logits is None else self._skips_logits
         if labels is None or not skip_logits:
             return self._own_forward(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling() and not _compiler_traces_logits():
+            return self._own_forward(*args, **kwargs)
         path = _path_to(self, self._head_name)
         head = path[-1]
         if not isinstance(head, Head):
@@ -134,7 +137,7 @@ def skipping_logits(model: nn.Module, skip: bool) -> Iterator[None]:
 def _as_output(leaf: Any) -> Any:
     """What the model's caller gets: nothing, if the logits only served a fused loss."""
     if not isinstance(leaf, Logits) or leaf._projection is None:
-        return leaf
+        return in_memory(leaf)
     projection = leaf._projection
     if not projection.has_loss and not projection.is_needed():
         projection.need("the model returns them without passing them to cross_entropy")
@@ -161,7 +164,17 @@ def _is_traced(x: Tensor) -> bool:
 
 def _warn_of_logits(reason: str) -> None:
     if not torch.compiler.is_compiling():
-        warnings.warn(f"The loss is not fused, and all the logits are made: {reason}", stacklevel=2)
+        warnings.warn(f"{_NOT_FUSED}: {reason}", stacklevel=2)
+
+
+def _compiler_traces_logits() -> bool:
+    if torch.__version__ < "2.8":
+        warnings.warn(f"{_NOT_FUSED}: compiling it needs torch 2.8", stacklevel=2)
+    return torch.__version__ >= "2.8"
+
+
+# What `torch.compiler.assume_constant_result` does, without importing the compiler for it.
+vars(_compiler_traces_logits)["_dynamo_marked_constant"] = True
 
 
 def _path_to(module: nn.Module, name: str) -> list[Any]:

@@ -35,5 +35,5 @@ def grouped_matmul(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
         group_list_type=0,
     )
     if splits_rows:
-        return product  # type: ignore[no-any-return]
+        return product
     return zero_empty_groups(product.view(len(ends), len(a), b.shape[1]), ends)
