@@ -221,9 +221,8 @@ class _GateTrial(Trial):
             self.require_unchanged(x)
 
     def call(self, callee: Seen, /, *args: Any, **kwargs: Any) -> Any:
-        module: Any = callee.real
-        name = callee.name.partition("self.")[2]
-        if not name or self._children.get(name) is not module or _is_activation(name, module):
+        module, name = callee.real, callee.name.partition("self.")[2]
+        if not name or module is not self._children.get(name) or _is_activation(name, callee.real):
             return super().call(callee, *args, **kwargs)
         if len(args) != 1 or kwargs:
             self.refuse(f"passes more than a tensor to {name}")

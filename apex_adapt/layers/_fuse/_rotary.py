@@ -161,7 +161,8 @@ def _prove(
             trial.require_unchanged(*leaves)
             return _identify(trial, list(map(trial.values, leaves)), results, like[0])
     except Unproven as reason:
-        raise Unproven(f"has an {_NAME} that {reason}") from None
+        flaw = "does not rotate the two halves of a head, or does more"
+        raise Unproven(f"has an {_NAME} that {flaw}: it {reason}") from None
 
 
 def _identify(trial: Trial, inputs: Sequence[Tensor], results: Any, like: Tensor) -> int:
@@ -175,4 +176,4 @@ def _identify(trial: Trial, inputs: Sequence[Tensor], results: Any, like: Tensor
             if dtype is other and (dtype is like.dtype or autocast_dtype(like) is like.dtype):
                 return heads
             raise Unproven("widens q and k")
-    raise Unproven("does not rotate the two halves of a head")
+    raise Unproven("has another result")
