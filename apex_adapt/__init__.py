@@ -7,7 +7,7 @@ from . import _startup  # noqa: F401  # isort: skip
 from . import amp, combine, dispatch, layers, optimizers
 from .dispatch import collectives, device, explain, use_profile
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "amp",

@@ -12,9 +12,11 @@ from typing import Any, Callable, TypeVar, cast
 
 import torch
 from torch._functorch import config as _functorch_config
+from torch._guards import CompileContext
 from torch._subclasses import FakeTensor as FakeTensor
+from torch._subclasses import meta_utils as meta_utils
 from torch.nn.modules import batchnorm
-from torch.utils import _device, _foreach_utils, _python_dispatch
+from torch.utils import _device, _foreach_utils, _python_dispatch, _pytree
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -34,10 +36,12 @@ DisableTorchFunction = torch._C.DisableTorchFunction
 DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 are_functorch_transforms_active = torch._C._are_functorch_transforms_active
+disable_dispatch_modes = _python_dispatch._disable_current_modes
 current_dispatch_mode = _python_dispatch._get_current_dispatch_mode
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 functorch_config = _functorch_config
 is_functorch_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_jit_tracing = torch._C._is_tracing
 is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 pop_mode_temporarily = _python_dispatch._pop_mode_temporarily
@@ -66,8 +70,16 @@ foreach_supported_types: list[list[Any]] = [
     _foreach_utils._foreach_supported_types,
     sys.modules[torch.optim.Optimizer.__module__]._foreach_supported_types,
 ]
+is_alias_of = torch._C._is_alias_of
+tree_leaves = _pytree.tree_leaves
+tree_map_only = _pytree.tree_map_only
 nn_bindings = torch._C._nn
 unflatten_dense_tensors = torch._utils._unflatten_dense_tensors
+
+
+def is_compiler_at_work() -> bool:
+    """True also in the compiler's own code, which `torch.compiler.is_compiling` may not be."""
+    return CompileContext.try_get() is not None
 
 
 def disable_dynamo(function: _Function) -> _Function:
@@ -84,7 +96,7 @@ def dynamo_modules() -> tuple[Any, Callable[[], Any]]:
 
 
 ATTRIBUTES = {
-    "Tensor": ("_base", "_is_zerotensor", "_use_count", "_version"),
+    "Tensor": ("_base", "_grad", "_is_zerotensor", "_use_count", "_version"),
     "DTensor": ("_local_tensor",),
     "autograd.Node": ("_sequence_nr",),
     "OpOverload": ("_schema",),
@@ -107,9 +119,11 @@ ATTRIBUTES = {
     ),
     "OptimizedModule": ("_orig_mod",),
     "DistributedDataParallel": (
+        "_authoritative_rank",
         "_comm_hooks",
         "_delay_all_reduce_params",
         "_passing_sync_batchnorm_handle",
+        "_sync_final_model",
     ),
     "Reducer": ("_autograd_hook", "_remove_autograd_hooks"),
     "torch.distributed": ("_register_comm_hook",),

@@ -1,51 +1,31 @@
 // Walks lists of tensors for the frontend, several times faster than Python can.
 //
-// It reads a tensor through DLPack's C exchange interface, so it needs no torch header. The structs
-// below are that interface's ABI, major version 1.
+// It reads a tensor through DLPack's C exchange interface, so it needs no torch header.
 #include <pybind11/pybind11.h>
 
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <string_view>
+#include <unordered_set>
 #include <vector>
+
+#include "dlpack.h"
 
 namespace py = pybind11;
 
 namespace {
 
-struct DLTensor {
-  void* data;
-  int32_t device_type, device_id, ndim;
-  uint32_t dtype;  // code, bits and lanes
-  int64_t *shape, *strides;
-  uint64_t byte_offset;
-};
-
-constexpr uint32_t kFloatCode = 2;
-
-struct ExchangeApi {
-  uint32_t major, minor;
-  void *previous, *allocate, *managed_from_python, *managed_to_python;
-  int (*view_of)(void* object, DLTensor* view);
-};
+namespace dlpack = apex_adapt::dlpack;
 
 template <class T>
 py::bytes as_bytes(const std::vector<T>& values) {
   return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)};
 }
 
-uintptr_t body_of(const PyObject* item) { return *reinterpret_cast<const uintptr_t*>(item + 1); }
-
-// A walk is bound by cache misses, one chain of pointers per tensor, so it fetches ahead: first a
-// Python object, and later whatever the first word of its body points to, which is torch's half.
+// A walk is bound by cache misses, so it fetches the Python objects ahead.
 void look_ahead(const py::list& items, size_t i) {
-  PyObject** all = PySequence_Fast_ITEMS(items.ptr());
-  if (i + 12 >= items.size()) return;
-  __builtin_prefetch(all[i + 12]);
-  const PyObject* soon = all[i + 6];
-  if (Py_TYPE(soon)->tp_basicsize < Py_ssize_t{sizeof(PyObject) + sizeof(char*)}) return;
-  const uintptr_t body = body_of(soon);
-  for (int at = 0; at < 192; at += 64) __builtin_prefetch(reinterpret_cast<void*>(body + at));
+  if (i + 8 < items.size()) __builtin_prefetch(PySequence_Fast_ITEMS(items.ptr())[i + 8]);
 }
 
 class Walker {
@@ -53,14 +33,15 @@ class Walker {
   explicit Walker(const py::type& tensor_type)
       : tensor_type_(tensor_type),
         api_(
-            py::capsule(tensor_type.attr("__dlpack_c_exchange_api__")).get_pointer<ExchangeApi>()) {
+            py::capsule(tensor_type.attr("__dlpack_c_exchange_api__")).get_pointer<dlpack::Api>()) {
     if (api_->major != 1 || !api_->view_of) throw py::attribute_error("another DLPack version");
   }
 
   // Returns (addresses, layout) as bytes, or None if some tensor is not plain strided memory, or
-  // has lost some of that.
-  py::object survey(const py::list& tensors) const {
+  // has lost some of that. The latter is not asked of a tensor at its address in `verified`.
+  py::object survey(const py::list& tensors, std::string_view verified, bool all_backed) const {
     const size_t count = tensors.size();
+    const bool compares = verified.size() == count * sizeof(uint64_t);
     PyObject** items = PySequence_Fast_ITEMS(tensors.ptr());
     std::vector<uint64_t> addresses(count);
     std::vector<int64_t> layout;
@@ -68,14 +49,16 @@ class Walker {
     PyTypeObject* known = nullptr;
     for (size_t i = 0; i < count; ++i) {
       look_ahead(tensors, i);
-      if (knows_bodies_ && i + 3 < count) fetch_storage(items[i + 3], known);
-      DLTensor view;
+      dlpack::View view;
       if (!is_local_tensor(Py_TYPE(items[i]), known) || api_->view_of(items[i], &view) != 0 ||
-          is_lazy(items[i], view) || !is_backed(items[i], view)) {
+          is_lazy(items[i], view)) {
         PyErr_Clear();
         return py::none();
       }
       addresses[i] = reinterpret_cast<uint64_t>(view.data) + view.byte_offset;
+      const bool is_verified =
+          all_backed || (compares && !std::memcmp(&addresses[i], &verified[8 * i], 8));
+      if (!is_verified && !is_backed(items[i], view)) return py::none();
       layout.push_back(reinterpret_cast<int64_t>(Py_TYPE(items[i])));
       layout.push_back(int64_t{view.device_type} << 32 | static_cast<uint32_t>(view.device_id));
       layout.push_back(int64_t{view.ndim} << 32 | view.dtype);
@@ -85,21 +68,6 @@ class Walker {
       }
     }
     return py::make_tuple(as_bytes(addresses), as_bytes(layout));
-  }
-
-  // Each tensor's `_version`. Through Python, that takes longer than a small tensor's update.
-  py::list versions(const py::list& tensors) const {
-    py::list result(tensors.size());
-    auto* tensor_type = reinterpret_cast<PyTypeObject*>(tensor_type_.ptr());
-    for (size_t i = 0; i < tensors.size(); ++i) {
-      look_ahead(tensors, i);
-      const py::handle item = PyList_GET_ITEM(tensors.ptr(), i);
-      const bool can_peek = knows_counters_ && PyObject_TypeCheck(item.ptr(), tensor_type);
-      const uint32_t* counter = can_peek ? counter_of(item.ptr()) : nullptr;
-      py::object version = counter ? py::int_(counter[kVersion]) : py::getattr(item, "_version");
-      PyList_SET_ITEM(result.ptr(), i, version.release().ptr());
-    }
-    return result;
   }
 
  private:
@@ -113,82 +81,31 @@ class Walker {
   }
 
   // As in `_walk.survey`. Only a lone float pays for a call into Python.
-  static bool is_lazy(py::handle tensor, const DLTensor& view) {
+  static bool is_lazy(py::handle tensor, const dlpack::View& view) {
     int64_t size = 1;
     for (int dim = 0; dim < view.ndim; ++dim) size *= view.shape[dim];
     if (!view.data) return size > 0;
-    return size == 1 && (view.dtype & 0xff) == kFloatCode && tensor.attr("is_neg")().cast<bool>();
+    return size == 1 && (view.dtype & 0xff) == dlpack::kFloat &&
+           tensor.attr("is_neg")().cast<bool>();
   }
 
   // Whether the storage reaches to the tensor's last element.
-  bool is_backed(py::handle tensor, const DLTensor& view) const {
+  static bool is_backed(py::handle tensor, const dlpack::View& view) {
     int64_t last = 0;
     for (int dim = 0; dim < view.ndim; ++dim) {
       if (view.shape[dim] == 0) return true;
       last += (view.shape[dim] - 1) * view.strides[dim];
     }
-    const Memory memory = knows_bodies_ ? peek_at_storage(tensor.ptr()) : ask_for_storage(tensor);
-    const uintptr_t start = reinterpret_cast<uintptr_t>(view.data) + view.byte_offset;
-    return start + (last + 1) * (view.dtype >> 8 & 0xff) / 8 <= memory.first + memory.second;
-  }
-
-  using Memory = std::pair<uintptr_t, uintptr_t>;  // an address, and the bytes from there
-
-  static Memory ask_for_storage(py::handle tensor) {
     const py::object storage = tensor.attr("untyped_storage")();
-    return {storage.attr("data_ptr")().cast<uintptr_t>(),
-            storage.attr("nbytes")().cast<uintptr_t>()};
-  }
-
-  // The same, from where torch keeps it. That is trusted only after `can_peek_at`.
-  static const uintptr_t* storage_of(const PyObject* item) {
-    return reinterpret_cast<const uintptr_t* const*>(body_of(item))[2];
-  }
-
-  static Memory peek_at_storage(const PyObject* item) {
-    return {storage_of(item)[2], storage_of(item)[6]};
-  }
-
-  // The last link of the chain.
-  void fetch_storage(const PyObject* item, const PyTypeObject* known) const {
-    const PyTypeObject* type = Py_TYPE(item);
-    if (type != known && type != reinterpret_cast<PyTypeObject*>(tensor_type_.ptr())) return;
-    __builtin_prefetch(storage_of(item) + 2);
-    __builtin_prefetch(storage_of(item) + 8);
-  }
-
-  // Checks each link against what Python says, before it follows that link.
-  static bool can_peek_at(const py::object& tensor) {
-    const auto storage = tensor.attr("untyped_storage")().attr("_cdata").cast<uintptr_t>();
-    return tensor.attr("_cdata").cast<uintptr_t>() == body_of(tensor.ptr()) &&
-           storage == reinterpret_cast<uintptr_t>(storage_of(tensor.ptr())) &&
-           peek_at_storage(tensor.ptr()) == ask_for_storage(tensor);
-  }
-
-  // In a TensorImpl, the storage is followed by two pointers that a new tensor leaves null, and
-  // then by the version counter. An inference tensor has none.
-  static constexpr int kVersion = 4;  // after the counter's vtable and reference counts
-
-  static const uint32_t* counter_of(const PyObject* item) {
-    return reinterpret_cast<const uint32_t* const*>(body_of(item))[5];
-  }
-
-  static bool can_peek_at_counter(const py::object& tensor) {
-    const auto* words = reinterpret_cast<const uintptr_t*>(body_of(tensor.ptr()));
-    if (words[3] || words[4] || words[5] < 4096 || words[5] % alignof(void*)) return false;
-    for (int write = 0; write < 3; ++write) {
-      tensor.attr("zero_")();
-      const auto version = tensor.attr("_version").cast<uint32_t>();
-      if (counter_of(tensor.ptr())[kVersion] != version) return false;
-    }
-    return true;
+    const uintptr_t start = reinterpret_cast<uintptr_t>(view.data) + view.byte_offset;
+    return start + (last + 1) * (view.dtype >> 8 & 0xff) / 8 <=
+           storage.attr("data_ptr")().cast<uintptr_t>() +
+               storage.attr("nbytes")().cast<uintptr_t>();
   }
 
   py::object to_local_ = py::reinterpret_steal<py::object>(PyUnicode_InternFromString("to_local"));
   py::type tensor_type_;
-  const bool knows_bodies_ = can_peek_at(tensor_type_(123));
-  const bool knows_counters_ = knows_bodies_ && can_peek_at_counter(tensor_type_(1));
-  const ExchangeApi* api_;
+  const dlpack::Api* api_;
 };
 
 // Each item's attribute, with `for_none` in place of None.
@@ -213,12 +130,31 @@ bool any_attribute(const py::list& items, const py::str& name) {
 }
 
 // `values` is a list with one for each item, or None for all of them.
-void set_attributes(const py::list& items, const py::str& name, const py::object& values) {
+void set_attributes(const py::list& items, const py::str& name, const py::object& values,
+                    const py::object& for_none) {
   const py::list each = values.is_none() ? py::list() : py::list(values);
   for (size_t i = 0; i < items.size(); ++i) {
     look_ahead(items, i);
-    py::setattr(PyList_GET_ITEM(items.ptr(), i), name, values.is_none() ? values : each[i]);
+    const py::object value = values.is_none() ? values : each[i];
+    py::setattr(PyList_GET_ITEM(items.ptr(), i), name, value.is(for_none) ? py::none() : value);
   }
+}
+
+// The tensors of the nodes that accumulate gradients, in the autograd graph behind `root`.
+py::list leaves_behind(const py::object& root) {
+  const py::str next_functions("next_functions"), variable("variable");
+  std::vector<py::object> nodes{root};  // A node keeps its address only while it is held.
+  std::unordered_set<PyObject*> seen{root.ptr(), Py_None};
+  py::list leaves;
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    const py::tuple edges = py::getattr(nodes[i], next_functions);
+    if (edges.empty() && py::hasattr(nodes[i], variable)) leaves.append(nodes[i].attr(variable));
+    for (const py::handle edge : edges) {
+      py::object following = edge.cast<py::tuple>()[0];
+      if (seen.insert(following.ptr()).second) nodes.push_back(std::move(following));
+    }
+  }
+  return leaves;
 }
 
 py::list versions(const py::list& tensors) {
@@ -276,13 +212,14 @@ bool same_objects(const py::list& first, const py::list& second) {
 PYBIND11_MODULE(_walk_native, module) {
   py::class_<Walker>(module, "Walker", py::module_local())
       .def(py::init<const py::type&>())
-      .def("survey", &Walker::survey)
-      .def("versions", &Walker::versions);
+      .def("survey", &Walker::survey);
   module.def("any_attribute", any_attribute);
   module.def("attributes", attributes, py::arg(), py::arg(), py::arg("for_none") = py::none());
   module.def("hold_same_values", hold_same_values);
+  module.def("leaves_behind", leaves_behind);
   module.def("overlapping", overlapping);
   module.def("same_objects", same_objects);
-  module.def("set_attributes", set_attributes);
+  module.def("set_attributes", set_attributes, py::arg(), py::arg(), py::arg(),
+             py::arg("for_none") = py::none());
   module.def("versions", versions);
 }

@@ -15,10 +15,10 @@ from typing import Any, Callable, Iterable, Mapping, Union
 import torch
 from torch import nn
 
-from ..gradients._masters import links_of
+from ..weights._master import separates_of
+from ..weights._masters import before_forward, before_tracing
 from . import _casts, _mixed
 from ._copies import RoundedWeights
-from ._forward import prepare_forward
 from ._nested import cast_floats
 from ._selection import is_scripted
 
@@ -88,6 +88,7 @@ class Cast:
         if "_amp_forward" in module.__dict__ and not module._forward_pre_hooks:
             return function(*args, **kwargs)  # which does all this itself
         if torch.compiler.is_compiling():
+            before_tracing()
             return _mixed.run(function, args, kwargs, self.holds_wide)
         before_module_forward(module)
         if isinstance(module, _CHECKS_DTYPES):
@@ -111,8 +112,7 @@ _CHECKS_DTYPES = (nn.RNNBase, getattr(torch.jit, "ScriptModule", nn.RNNBase))
 def before_module_forward(module: nn.Module, args: Any = None) -> None:
     """The root's `forward` covers the whole model, but some trainers never call it."""
     if module._parameters and not torch.compiler.is_compiling():
-        weights = module._parameters.values()
-        prepare_forward(links_of(weights), filter(torch.is_tensor, weights))
+        before_forward(separates_of(module._parameters.values()))
 
 
 def put_on(module: nn.Module, calls: Calls) -> None:

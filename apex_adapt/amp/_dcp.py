@@ -13,25 +13,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..gradients._masters import link_of
-
-WRAPPED = ("_get_optim_state_dict", "_load_optim_state_dict")
-
-_originals: dict[str, Callable[..., Any]] = {}
+from ..dispatch import _patches
+from ._swap import master_of
 
 
 def name_masters(wanted: bool) -> None:
-    """Puts the wrappers in place, or takes them away."""
-    if wanted == bool(_originals) or not dist.is_available():
-        return
-    from torch.distributed.checkpoint import state_dict as module
-
-    if wanted:
-        _originals.update((name, getattr(module, name)) for name in WRAPPED)
-        vars(module).update((name, _naming_masters(x)) for name, x in _originals.items())
+    if wanted and dist.is_available():
+        _patches.checkpoint_names.apply(_naming_masters)
     else:
-        vars(module).update(_originals)
-        _originals.clear()
+        _patches.checkpoint_names.undo()
 
 
 def _naming_masters(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -40,10 +30,8 @@ def _naming_masters(function: Callable[..., Any]) -> Callable[..., Any]:
         held = {
             id(x) for each in optimizers for group in each.param_groups for x in group["params"]
         }
-        links = ((weight, link_of(weight)) for weight in model.parameters())
-        masters = {
-            weight: link.master for weight, link in links if link and id(link.master) in held
-        }
+        pairs = ((weight, master_of(weight)) for weight in model.parameters())
+        masters = {weight: x for weight, x in pairs if x is not weight and id(x) in held}
         if not masters:
             return function(model, optimizers, *args)
         names = args[-1].fqn_param_mapping

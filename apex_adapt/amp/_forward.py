@@ -5,29 +5,21 @@ from __future__ import annotations
 import inspect
 import re
 from contextlib import suppress
+from itertools import chain
 from types import MethodType
-from typing import Any, Callable, Iterable, Iterator, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from ..gradients._gradients import release_stepped_grads
-from ..gradients._masters import Counts, Link, before_forward, links_of
+from ..weights._master import Master, Separate, separates_of
+from ..weights._masters import before_forward, before_tracing
 from . import _mixed
 from ._casts import disable_casts
 from ._copies import RoundedWeights
 from ._nested import cast_floats
-from ._temporary import publish_and_free, temporaries
 
 _DTYPE_MISMATCH = re.compile(r"dtype|scalar type|type \(.*\) should be the same")
-
-
-def prepare_forward(links: Sequence[Link], weights: Iterable[Tensor]) -> None:
-    """Runs before a module with cast weights. `weights` are those that may have no master."""
-    release_stepped_grads()
-    before_forward(links)
-    if temporaries:
-        publish_and_free(weights)
 
 
 class CastForward:
@@ -44,7 +36,10 @@ class CastForward:
     """
 
     precise_inputs: tuple[str | int, ...] = ()
-    _links: tuple[int, Sequence[Link]] = (-1, ())  # with the count of relinks that they are for
+    _masters: tuple[int, Sequence[Separate]] = (
+        -1,
+        (),
+    )  # with the `Master.changes` that they are for
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -101,7 +96,7 @@ class CastForward:
         return replica
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_links"}
+        return {name: value for name, value in vars(self).items() if name != "_masters"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A bound method is pickled by its name, so it must be on the model before the lookup.
@@ -156,10 +151,14 @@ class CastForward:
         # O1's casts are on for a module that is kept in fp32, or because of another model.
         with disable_casts():
             if torch.compiler.is_compiling():
+                before_tracing()
                 return self._mixing(dtype, calls, args, kwargs)
-            if self._links[0] != Counts.relinks:
-                self._links = Counts.relinks, links_of(self.model.parameters())
-            prepare_forward(self._links[1], temporaries)
+            if self._masters[0] != Master.changes:
+                tensors = chain(self.model.parameters(), self.model.buffers())
+                self._masters = Master.changes, separates_of(tensors)
+            before_forward(self._masters[1])
+            if self._masters[0] != Master.changes:  # It has freed some, which the list must let go.
+                del self._masters
             try:
                 return self._mixing(dtype, calls, args, kwargs)
             except RuntimeError as error:

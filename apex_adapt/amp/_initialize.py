@@ -14,10 +14,13 @@ from torch.optim import Optimizer
 from ..combine._ranks import has_peers, require_group
 from ..dispatch import _patches
 from ..dispatch._runtime import Runtime, activate, home_device, prepare, runtime
-from ..gradients import _masters
-from ..gradients._master_weight import withdraw_from_torch
-from . import _casts, _checkpoint, _copies, _dcp, _ddp, _functions, _model, _optimizer, _widen
-from ._combine_ddp import AVERAGED_TWICE, forget_equal, start_equal
+from ..gradients import _arrivals
+from ..gradients._gradients import zero_for_module
+from ..reduce import _torch_ddp as _ddp
+from ..reduce._combine_ddp import AVERAGED_TWICE, forget_equal, start_equal
+from ..weights._master_weight import MasterWeight
+from ..weights._weight import Weight
+from . import _casts, _checkpoint, _copies, _dcp, _functions, _model, _optimizer, _widen
 from ._options import Options, resolve
 from ._scaler import LossScaler
 from ._state import Setup, _amp_state
@@ -91,7 +94,8 @@ def initialize(
         keep_fp32: modules that keep fp32 weights and compute in fp32, by class or by name. A name
             is one from `named_modules()` or its last parts, and may have `*` in it.
         keep_fp32_inputs: names of arguments of `forward` that are not cast, such as a time step.
-        defer_unscale: leave unscaling to the step of a fused optimizer, which saves a pass.
+        defer_unscale: with a fused optimizer, never unscale the gradients before they are read.
+            That is the default, but for persistent flat buffers and for O1 before torch 2.8.
         overflow_group: a process group whose ranks all skip a step if one of them overflows.
 
     Returns:
@@ -134,8 +138,10 @@ def initialize(
         gradients = _optimizer.gradients_of(optimizer)
         if gradients is None:
             _optimizer.attach(optimizer, setup)
-        elif to_cast and gradients.policy.admit:  # The weights that were just cast need masters.
-            gradients.policy.admit(optimizer, optimizer.param_groups)
+        elif to_cast:  # The weights that were just cast need masters.
+            gradients.refresh(again=True)
+    for model in all_models:
+        _arrivals.watch(model.parameters())
 
     _amp_state.disabled, _amp_state.verbosity = False, given.get("verbosity", 1)
     _make_newest(setup)
@@ -159,9 +165,7 @@ def reset() -> None:
     _model.restore_all()
     for wrapper in wrappers:
         _ddp.rebuild(wrapper)
-    _masters.unlink_all()
-    withdraw_from_torch()
-    _ddp.stop_watching()
+    _arrivals.stop_listening()
     forget_equal()
     _functions.forget_registered()
     if _amp_state.replaced_runtime:
@@ -229,6 +233,10 @@ def _set_process_wide_effects() -> None:
     _widen.widen({setup.options.half_dtype for setup in setups if _widens(setup)})
     if any(setup.options.cast_model_type is setup.options.half_dtype for setup in setups):
         _patches.averaged_model.apply(_copies.grouping_in_the_averages_dtypes)
+    if setups:
+        _patches.foreach_types.apply(MasterWeight, Weight)
+        _patches.fake_gradients.apply()
+        _patches.module_zero_grad.apply(zero_for_module)
     _dcp.name_masters(any(setup.options.master_weights for setup in setups))
 
 

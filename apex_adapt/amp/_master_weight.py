@@ -1,3 +1,3 @@
 """Where stored pickles look for `MasterWeight`."""
 
-from ..gradients._master_weight import MasterWeight as MasterWeight
+from ..weights._master_weight import MasterWeight as MasterWeight

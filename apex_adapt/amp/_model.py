@@ -11,23 +11,16 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _torch
-from ..gradients._masters import Link, Masters, link_of, unlink
+from ..weights._master import InOptimizer, OnHost, Separate, drop_all_masters, master_of
+from ..weights._masters import publish_all
+from ..weights._weight import unmake_weights
 from . import _calls, _copies, _overrides, _pretrained
 from ._forward import CastForward
 from ._mixed import has_wide
 from ._model_checks import check_names, check_tensors
 from ._options import Options
 from ._selection import Selection, own_numbers
-from ._state_dict import (
-    keeper_of,
-    keepers,
-    load_masters,
-    narrowed,
-    own_tensors,
-    rewrite_entries,
-    set_keeper,
-)
-from ._temporary import any_link_of, any_links_of, temporaries
+from ._state_dict import load_masters, narrowed, own_tensors, rewrite_entries
 
 
 class _Treatment(NamedTuple):
@@ -121,25 +114,6 @@ def _put_on_cast(module: nn.Module) -> bool:
     return holds_wide
 
 
-def drop_masters(weights: list[Tensor]) -> None:
-    """For an optimizer that keeps its own masters."""
-    for weight in weights:
-        temporaries.pop(weight, None)
-    unlink(weights)
-
-
-def hand_over_masters(weights: list[Tensor], keeper: Any) -> None:
-    """Gives an optimizer with narrow storage the low bits that amp or another optimizer has."""
-    Masters(any_links_of(weights)).adopt_weights()
-    for weight in weights:
-        if keeper_of(weight) is not keeper:
-            values = _precise_values(weight)
-            drop_masters([weight])
-            set_keeper(weight, keeper)
-            if values is not weight:
-                keeper._adopt_master(weight, values)
-
-
 def cast_tensors() -> list[Tensor]:
     return [tensor for tensor, dtype in _dtypes_before.items() if tensor.dtype != dtype]
 
@@ -153,15 +127,18 @@ def restore_all() -> None:
         for tensor in chain.from_iterable(map(own_numbers, model.modules())):
             if tensor.dtype == treatment.cast_model_type:  # it may have come since the cast
                 _dtypes_before.setdefault(tensor, torch.float32)
-    Masters(any_links_of([*_dtypes_before, *temporaries])).adopt_weights()
+    publish_all()
+    unmake_weights()
     for tensor, dtype in _dtypes_before.items():
         if tensor.dtype != dtype:
-            _retype(tensor, _precise_values(tensor), dtype)
-            if keeper := keeper_of(tensor):  # The weight has its low bits again.
-                keeper.set_fp32_weight(tensor, tensor.detach())
+            master = master_of(tensor)
+            _retype(tensor, tensor if master is None else master.read(), dtype)
+            if isinstance(master, InOptimizer):  # The weight has its low bits again.
+                master.write(tensor)
+    drop_all_masters()
     for model in _treatments:
         _flatten_rnns(model)
-    for registry in (_treatments, _dtypes_before, narrowed, keepers, temporaries):
+    for registry in (_treatments, _dtypes_before, narrowed):
         registry.clear()
 
 
@@ -183,20 +160,15 @@ def _cast(tensor: Tensor, dtype: torch.dtype, trained: Collection[int] | None) -
     old = tensor.data
     _dtypes_before.setdefault(tensor, old.dtype)
     _retype(tensor, old, dtype)
-    if dtype.itemsize < 4 <= old.element_size():
-        narrowed[tensor] = True
-    if trained is None or dtype.itemsize >= 4 or link_of(tensor) is not None:
+    if dtype.itemsize >= 4 or master_of(tensor) is not None:
         return
-    # A parameter outside the optimizers gets a master too, since add_param_group may follow.
-    if tensor.requires_grad or (id(tensor) in trained and tensor in narrowed):
-        Link(tensor, old)
-
-
-def _precise_values(tensor: Tensor) -> Tensor:
-    link, keeper = any_link_of(tensor), keeper_of(tensor)
-    if link is not None:
-        return link.values
-    return tensor if keeper is None else keeper.fp32_weight(tensor)
+    if old.element_size() >= 4:
+        narrowed[tensor] = True
+    # A parameter outside the optimizers gets a separate one too, since add_param_group may follow.
+    if trained and (tensor.requires_grad or (id(tensor) in trained and tensor in narrowed)):
+        Separate(tensor, old)
+    elif tensor in narrowed and not old.is_meta:
+        OnHost(tensor, old)
 
 
 def _retype(tensor: Tensor, values: Tensor, dtype: torch.dtype) -> None:

@@ -8,26 +8,29 @@ from __future__ import annotations
 import functools
 import types
 import weakref
-from typing import Any, Callable, Sequence
+from typing import Any, Callable
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from .. import _torch
-from ..gradients._combined import CombineOptions, Flats
+from ..gradients._combined import Flats
 from ..gradients._gradients import Gradients
 from ..gradients._policy import Policy
 from ..gradients._reducer import Reducer
+from ..gradients._views import CombineOptions
 from ..optimizers._engine import FusedOptimizer, is_sharded, runs_on_engine
-from ..optimizers._storage import HALVES
-from . import _model
-from ._combine_ddp import CombinedDDP, start_equal
-from ._ddp import TorchDDP
+from ..reduce._combine_ddp import CombinedDDP
+from ..reduce._torch_ddp import TorchDDP
+from ..weights._weight import gradient_of
+from ._admission import admit, keeps_masters
+from ._copies import Trained
 from ._options import Options
 from ._overflow_log import OverflowLog
 from ._state import Setup
 from ._step import stock_step
-from ._swap import move_state, state_for_copying, swap_in_masters, swap_out_masters, watch_loads
+from ._swap import move_state, state_for_copying, swap_out_masters, watch_loads
 from ._wrappers import Adapter, unwrap
 
 
@@ -39,7 +42,8 @@ class Stash:
         self.gradients = Gradients(optimizer, _policy(optimizer, setup), _reducer(optimizer, setup))
         self.replaced: dict[str, Any] = {}  # the instance's own methods, or None, by name
         self.optimizer = weakref.ref(optimizer)
-        self._hooks = watch_loads(optimizer) if setup.options.master_weights else []
+        holds_masters = setup.options.master_weights and not keeps_masters(optimizer)
+        self._hooks = watch_loads(optimizer) if holds_masters else []
 
     def original(self, name: str) -> Callable[..., Any]:
         optimizer = self.optimizer()
@@ -55,53 +59,36 @@ class Stash:
 
 def _policy(optimizer: Optimizer, setup: Setup) -> Policy:
     options, fused = setup.options, runs_on_engine(optimizer)
-    lazy = options.master_weights and not getattr(optimizer, "materialize_master_grads", True)
-    combine = None
-    wanted = options.combine_grad or getattr(optimizer, "is_npu_fused_optimizer", False)
-    if wanted and not is_sharded(optimizer):
-        persistent = setup.runtime.profile.combine["persistent"]
-        combine = CombineOptions(persistent, options.check_combined_tensors)
+    narrow = keeps_masters(optimizer)
+    combines = bool(options.combine_grad or getattr(optimizer, "is_npu_fused_optimizer", False))
+    # The vendor's own fused optimizers take over the whole storage of each gradient.
+    combines &= not (is_sharded(optimizer) or getattr(optimizer, "is_fused_optimizer", False))
+    persistent = combines and setup.runtime.profile.combine["persistent"]
+    # Whole-buffer ops cannot unscale as they read, so there it is cheaper to do so once.
+    asked = options.defer_unscale or not getattr(optimizer, "materialize_master_grads", True)
+    defers = fused and bool(asked or narrow or not persistent)
+    combine = CombineOptions(persistent, options.check_combined_tensors, defers)
     return Policy(
         device=setup.device,
         fused=fused,
         checks=options.skips_overflows,
-        scales=options.loss_scale != 1,
-        defers=fused and bool(options.defer_unscale or lazy),
-        narrow=fused and bool(options.master_weights) and _keeps_masters(optimizer),
-        combine=combine,
+        needs_scale=options.loss_scale != 1 and options.half_dtype is torch.float16,
+        defers=defers,
+        narrow=narrow,
+        combine=combine if combines else None,
+        scalers=setup.scalers,
         flag_groups=[] if options.overflow_group is None else [options.overflow_group],
         report=OverflowLog(),
-        admit=None if is_sharded(optimizer) else functools.partial(_admit, options),
+        admit=functools.partial(admit, options),
     )
 
 
 def _reducer(optimizer: Any, setup: Setup) -> Reducer:
     if is_sharded(optimizer):
-        _model.drop_masters(list(optimizer.parameters()))  # Its pieces still have the fp32 values.
-        optimizer._exchange.follows_backward = False
         return optimizer._exchange
     if setup.options.combine_ddp:
         return CombinedDDP(setup.options.ddp_replica_count, group=None)
     return TorchDDP()
-
-
-def _keeps_masters(optimizer: Optimizer) -> bool:
-    return getattr(optimizer, "_keeps_masters", False) and not is_sharded(optimizer)
-
-
-def _admit(options: Options, optimizer: Any, groups: Sequence[dict[str, Any]]) -> list[Tensor]:
-    """Gives the weights of these groups masters, and the same values on every rank."""
-    params = [param for group in groups for param in group["params"]]
-    if options.combine_ddp:
-        start_equal(params)
-    if not options.master_weights:
-        return []
-    if not _keeps_masters(optimizer):
-        return swap_in_masters(optimizer, groups)
-    # A distributed checkpoint leaves a frozen weight's state out, so amp keeps that one's master.
-    halves = [param for param in params if param.dtype in HALVES]
-    _model.hand_over_masters([param for param in halves if param.requires_grad], optimizer)
-    return [param for param in halves if not param.requires_grad]
 
 
 def as_list(optimizers: Any) -> list[Optimizer]:
@@ -141,11 +128,6 @@ def check(optimizer: Optimizer, options: Options) -> None:
             "its own, which master weights would never reach. Use O1, or for sharded state "
             "apex_adapt.parallel.DistributedFusedAdam."
         )
-    if options.defer_unscale and not runs_on_engine(optimizer):
-        raise ValueError(
-            f"defer_unscale=True needs a fused optimizer, but {type(optimizer).__name__} reads "
-            ".grad for itself. Use one from apex_adapt.optimizers, or leave defer_unscale off."
-        )
 
 
 def _delegates(optimizer: Optimizer) -> bool:
@@ -181,7 +163,7 @@ def attach(optimizer: Optimizer, setup: Setup) -> Gradients:
     if isinstance(optimizer, FusedOptimizer):
         optimizer._gradients = stash.gradients
     elif setup.options.cast_model_type:
-        for param in stash.gradients.params:
+        for param in stash.gradients.rows.params:
             move_state(optimizer, param, param)  # state from before the cast follows it
     if isinstance(optimizer, Adapter):
         optimizer.give_to_wrapper({**bound, "_amp_stash": stash})
@@ -192,6 +174,8 @@ def attach(optimizer: Optimizer, setup: Setup) -> Gradients:
 def detach(optimizer: Optimizer) -> None:
     stash: Stash = vars(optimizer).pop("_amp_stash")
     stash.gradients.zero(set_to_none=True)
+    for gradient in filter(None, map(gradient_of, stash.gradients.store.weights)):
+        gradient.widen(None)
     stash.restore(optimizer)
     for name in ("__getstate__", *(method.__name__ for method in _ADDED)):
         vars(optimizer).pop(name, None)
@@ -238,18 +222,18 @@ def add_param_group(stash: Stash, optimizer: Any, param_group: dict[str, Any]) -
 def _getstate(self: Any) -> dict[str, Any]:
     gradients: Gradients = self._amp_stash.gradients
     rows, state = gradients.refresh(), self.__class__.__getstate__(self)
+    state = {**state, "_trained": Trained(gradients.store.weights)}
     return state_for_copying(state, rows.masters) if rows.mastered else state
 
 
 def clip_optimizer_grad_norm_fused(self: Any, max_norm: float, norm_type: float = 2) -> Tensor:
     """Clips the total norm of the optimizer's gradients, and returns what it was."""
     gradients: Gradients = self._amp_stash.gradients
-    return gradients.clip(max_norm, norm_type, at_once=True)
+    return gradients.clip(max_norm, norm_type)
 
 
 def clip_model_grad_norm_fused(self: Any, max_norm: float, norm_type: float = 2) -> Tensor:
-    """The same as `clip_optimizer_grad_norm_fused`, where there are no master weights."""
-    self._amp_stash.gradients.require_model_grads()
+    """The same as `clip_optimizer_grad_norm_fused`, since a weight has one gradient."""
     return self.clip_optimizer_grad_norm_fused(max_norm, norm_type)
 
 

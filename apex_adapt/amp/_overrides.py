@@ -17,11 +17,11 @@ from torch import Tensor, nn
 
 from .. import _torch
 from ..combine._flat import standalone
-from ..gradients._masters import Masters, publish
+from ..weights._master import InOptimizer, master_of, separates_of
+from ..weights._masters import publish
 from . import _calls, _copies
 from ._mixed import HALVES, WIDE
-from ._state_dict import keeper_of, load_masters, narrowed, own_tensors, rewrite_entries
-from ._temporary import any_link_of, any_links_of
+from ._state_dict import load_masters, narrowed, own_tensors, rewrite_entries
 
 before_module_forward = _calls.before_module_forward  # Stored models have it as a hook.
 
@@ -128,28 +128,30 @@ class CastOverrides(Overrides):
     def apply(self, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
         """`float()`, `half()`, `to()` and their like, which lose no bit that amp keeps."""
         tensors = [tensor for _, tensor in own_tensors(self._module())]
-        links = any_links_of(tensors)
-        Masters(links).adopt_weights()
+        separates = separates_of(tensors)
+        for separate in separates:
+            separate.catch_up()
         kept = tensors if self.keeps_fp32 else _wide_buffers(self._module())
         for weight in tensors:
             if isinstance(weight, _copies.CopiedWeight):
                 weight.computes_in = convert(weight.new_empty(0, dtype=weight.computes_in)).dtype
                 kept = [*kept, weight]
         precise_values = [
-            (weight, keeper_of(weight).fp32_weight(weight))
-            for weight in filter(keeper_of, tensors)
+            (master, master.read())
+            for weight in tensors
+            if (master := master_of(weight)) and master not in separates
             if convert(weight.new_empty(0)).dtype != weight.dtype
         ]
         with _keeping_parameters():
             result = self._original("_apply")(_sparing(kept, convert), *args, **kwargs)
-        publish(links)
-        for weight, values in precise_values:
-            keeper_of(weight).set_fp32_weight(weight, values.to(weight.device))
+        publish(separates)
+        for master, values in precise_values:
+            master.write(values)
         return result
 
     def state(self) -> Any:
         module = self._module()
-        publish(any_links_of(chain(module.parameters(), module.buffers())))
+        publish(separates_of(chain(module.parameters(), module.buffers())))
         state = super().state()
         if isinstance(state, dict):
             state["_amp_copied"] = _Rebuilt(
@@ -216,12 +218,9 @@ def _weights_to_copy(module: nn.Module) -> list[Any]:
         if isinstance(weight, _copies.CopiedWeight):
             found.append((weight, None, weight.computes_in, weight._follows_halves))
         elif weight is not None and weight.dtype in HALVES:
-            link, keeper = any_link_of(weight), keeper_of(weight)
-            if link is not None:
-                Masters([link]).adopt_weights()
-                found.append((weight, standalone(link.values), weight.dtype, False))
-            elif keeper is not None:
-                found.append((weight, keeper.fp32_weight(weight), weight.dtype, True))
+            if master := master_of(weight):
+                values = standalone(master.read())
+                found.append((weight, values, weight.dtype, isinstance(master, InOptimizer)))
             elif weight.requires_grad or weight in narrowed:
                 found.append((weight, None, weight.dtype, False))
     return found

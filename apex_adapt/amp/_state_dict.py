@@ -2,33 +2,17 @@
 
 from __future__ import annotations
 
-import weakref
 from itertools import chain
 from typing import Any, Iterator
 
-import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..combine._flat import standalone
-from ..gradients._masters import Link, Masters
-from ._precise import plain
-from ._temporary import any_link_of, make_temporary
+from ..weights._master import InOptimizer, Separate, master_of
 
 narrowed = WeakIdKeyDictionary()
 """The tensors that amp cast down to 16 bits, and their copies."""
-
-keepers = WeakIdKeyDictionary()
-"""A weak reference to the optimizer that keeps a weight's low bits itself, by the weight."""
-
-
-def set_keeper(weight: Tensor, optimizer: Any) -> None:
-    keepers[weight] = weakref.ref(optimizer)
-
-
-def keeper_of(weight: Tensor) -> Any:
-    reference = keepers.get(weight) if keepers else None
-    return reference and reference()
 
 
 def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -43,38 +27,24 @@ def rewrite_entries(module: nn.Module, state: dict[str, Any], prefix: str, widen
 
     Every entry is still the model's own memory, so a write to it reaches the model.
     """
-    links: dict[str, Link] = {}
     for name, tensor in own_tensors(module):
-        key = prefix + name
-        if _is_detached(state.get(key), tensor):
-            link = any_link_of(tensor)
-            if link is None and widen and _is_saved_in_fp32(tensor):
-                link = make_temporary(tensor)
-            if link is None:
-                state[key] = standalone(plain(state[key]))
-            else:
-                links[key] = link
-    if links:
-        Masters(list(dict.fromkeys(links.values()))).show(as_plain_tensors=True)
-    for key, link in links.items():
-        state[key] = standalone(link.values)
-        link.watch_entry(state[key])
+        key, master = prefix + name, master_of(tensor)
+        if not _is_detached(state.get(key), tensor):
+            continue
+        if not isinstance(master, Separate) and widen and _is_saved_in_fp32(tensor):
+            master = Separate(tensor, temporary=True)
+        state[key] = master.entry() if isinstance(master, Separate) else standalone(state[key])
 
 
 def load_masters(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
     """Follows the module's own loader, which has rounded the same values into the weights."""
     for name, weight in own_tensors(module):
-        value = state.get(prefix + name)
-        if not isinstance(value, Tensor) or value.shape != weight.shape:
+        value, master = state.get(prefix + name), master_of(weight)
+        if master is None or not isinstance(value, Tensor) or value.shape != weight.shape:
             continue
-        link, keeper = any_link_of(weight), keeper_of(weight)
-        if link is not None:
-            masters = Masters([link])
-            masters.follow_shapes()
-            link.values.copy_(value.detach())
-            masters.mark_equal()
-        elif keeper is not None and value.element_size() > weight.element_size():
-            keeper.set_fp32_weight(weight, value.detach().to(weight.device, torch.float32))
+        # Narrow state's own state dict has the low bits that go with 16-bit weights.
+        if value.element_size() > weight.element_size() or not isinstance(master, InOptimizer):
+            master.write(value)
 
 
 def _is_saved_in_fp32(tensor: Tensor) -> bool:
@@ -83,7 +53,9 @@ def _is_saved_in_fp32(tensor: Tensor) -> bool:
     A frozen weight that came in 16 bits, such as a LoRA's base, has nothing to gain from that. Nor
     has one whose low bits are in the optimizer's state dict.
     """
-    if not tensor.is_floating_point() or tensor.element_size() != 2 or keeper_of(tensor):
+    if not tensor.is_floating_point() or tensor.element_size() != 2:
+        return False
+    if isinstance(master_of(tensor), InOptimizer):
         return False
     is_frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
     return not is_frozen or tensor in narrowed

@@ -33,7 +33,7 @@ def stock_step(
 @contextmanager
 def _on_masters(optimizer: Any, gradients: Gradients) -> Iterator[None]:
     """Adopts the weights before the update and writes them after, inside the user's hooks."""
-    masters, written = gradients.buffers.rows.masters, False
+    masters, written = gradients.rows.masters, False
 
     def write(*_: Any) -> None:
         nonlocal written
@@ -42,6 +42,7 @@ def _on_masters(optimizer: Any, gradients: Gradients) -> Iterator[None]:
 
     masters.adopt_weights()
     with ExitStack() as hooks:
+        hooks.enter_context(masters.stepping())
         if optimizer._optimizer_step_pre_hooks:
             hooks.enter_context(
                 optimizer.register_step_pre_hook(lambda *_: masters.adopt_weights())
@@ -74,21 +75,21 @@ class _GuardedClosure:
         gradients.refresh()
 
     def start(self) -> Closure:
-        self._versions = versions(self._gradients.params)
+        self._versions = versions(self._gradients.rows.params)
         self._undo = _snapshot(self._optimizer) if isinstance(self._optimizer, LBFGS) else None
         return self._evaluate
 
     def _evaluate(self) -> Any:
         gradients = self._gradients
-        under_way = self._evaluations > 0 or versions(gradients.params) != self._versions
+        under_way = self._evaluations > 0 or versions(gradients.rows.params) != self._versions
         self._evaluations += 1
         if under_way:
-            gradients.buffers.rows.masters.write_weights()
+            gradients.rows.masters.write_weights()
         while True:
             with _casts.switched(self._casts_on), torch.enable_grad():
                 loss = self._closure()
             if not gradients.begin_step().skip:
-                gradients.buffers.rows.masters.adopt_weights()  # The closure may write.
+                gradients.rows.masters.adopt_weights()  # The closure may write.
                 return loss
             if not (under_way and gradients.overflow.scale_fell()):
                 break

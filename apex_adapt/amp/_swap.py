@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from ..gradients._masters import Link, Masters, link_of
 from ..optimizers._state import MASTER
+from ..weights._master import Separate, make_separate, separate_of
+from ..weights._masters import Masters
 from ._copies import keep_narrow
 from ._state_dict import narrowed
-from ._temporary import make_lasting
 
 
 class _State(DefaultDict[Tensor, Any]):
@@ -32,14 +32,15 @@ class _State(DefaultDict[Tensor, Any]):
 
 def master_of(param: Tensor) -> Tensor:
     """The master weight that an optimizer updates for `param`, or `param` if it has none."""
-    link = link_of(param)
-    return link.master if link else param
+    master = separate_of(param)
+    return master.param if master else param
 
 
 def watch_loads(optimizer: Optimizer) -> list[RemovableHandle]:
     """Hooks `load_state_dict`, which makes a new `state`, and may bring an optimizer's own masters.
 
-    Those give their low bits to the weights that are their rounding, and change no other.
+    Those give their low bits to the weights that are their rounding, now or when the model's state
+    dict is loaded next.
     """
     brought: list[Tensor | None] = []
 
@@ -50,13 +51,9 @@ def watch_loads(optimizer: Optimizer) -> list[RemovableHandle]:
     def after(optimizer: Optimizer) -> None:
         _let_weights_find_state(optimizer)
         params = (param for group in optimizer.param_groups for param in group["params"])
-        for link, values in zip(map(link_of, params), brought):
-            if link is not None and values is not None and values.shape == link.master.shape:
-                masters = Masters([link])
-                masters.adopt_weights()
-                weight, values = masters.weights[0], values.to(link.master.device)
-                link.master.data.copy_(values.where(values.to(weight) == weight, link.master.data))
-                masters.mark_equal()
+        for master, values in zip(map(separate_of, params), brought):
+            if master is not None and values is not None:
+                master.take_low_bits(values)
         brought.clear()
 
     _let_weights_find_state(optimizer)
@@ -80,15 +77,15 @@ def swap_in_masters(optimizer: Optimizer, groups: Sequence[dict[str, Any]]) -> l
     for group in groups:
         params = group["params"]
         for index, param in enumerate(params):
-            link = link_of(param)
-            if link is None and param.is_floating_point() and param.element_size() < 4:
+            master = separate_of(param)
+            if master is None and param.is_floating_point() and param.element_size() < 4:
                 if param.requires_grad or param in narrowed:
-                    link = make_lasting(param)
+                    master = make_separate(param)
                 else:
                     frozen.append(param)
-            if link is not None and param is not link.master:
-                params[index] = link.master
-                move_state(optimizer, param, link.master)
+            if master is not None and param is not master.param:
+                params[index] = master.param
+                move_state(optimizer, param, master.param)
     return frozen
 
 
@@ -98,9 +95,9 @@ def swap_out_masters(optimizer: Optimizer) -> None:
     for group in optimizer.param_groups:
         params = group["params"]
         for index, param in enumerate(params):
-            link = link_of(param)
-            if link is not None and param is link.master:
-                params[index] = link.weight()
+            master = separate_of(param)
+            if master is not None and param is master.param:
+                params[index] = master.weight()
                 if param in optimizer.state:
                     optimizer.state[params[index]] = optimizer.state.pop(param)
 
@@ -126,7 +123,7 @@ def state_for_copying(state: dict[str, Any], masters: Masters) -> dict[str, Any]
         for group in state["param_groups"]
     ]
     entries = {weights.get(param, param): entry for param, entry in state["state"].items()}
-    links = _Relink(masters.weights, [master.detach() for master in masters.tensors])
+    links = _Relink(masters.weights, [master.values for master in masters.records])
     return {**state, "param_groups": groups, "state": defaultdict(dict, entries), "_links": links}
 
 
@@ -143,4 +140,4 @@ class _Relink:
 def _relink(weights: Sequence[Tensor], masters: Sequence[Tensor]) -> None:
     keep_narrow(weights)
     for weight, master in zip(weights, masters):
-        Link(weight, master)
+        Separate(weight, master)

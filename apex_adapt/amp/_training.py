@@ -10,10 +10,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .. import _torch
+from ..gradients._block import Block
 from ..gradients._gradients import Gradients
-from ..gradients._owners import expect_backward
 from . import _optimizer
-from ._block import Block
 from ._casts import disable_casts
 from ._scaler import LossScaler
 from ._state import Setup, _amp_state
@@ -28,17 +27,17 @@ def scale_loss(
     delay_unscale: bool = False,
     delay_overflow_check: bool = False,
 ) -> ContextManager[Tensor]:
-    """Yields the scaled loss to call `backward` on. Leaving the block unscales the gradients.
+    """Yields the scaled loss to call `backward` on. After the block, every `.grad` is unscaled.
 
     If any is inf or NaN, the scale falls and the optimizers skip their next step.
 
     Args:
-        optimizers: every optimizer whose parameters get gradients from this backward. Other
-            parameters are left with scaled gradients.
+        optimizers: one or several. Any other whose parameters the loss reaches takes part too.
         loss_id: which of `initialize`'s `num_losses` scalers to use.
         model: not needed; apex has it too, and never reads it.
-        delay_unscale: leave the gradients scaled and unchecked, for a later block to finish.
-        delay_overflow_check: unscale, but leave the scale's update to a later block or the step.
+        delay_unscale: leave the scale's update, and the averaging of `combine_ddp` or a sharded
+            optimizer, to a later block or the step.
+        delay_overflow_check: leave only the scale's update to a later block or the step.
     """
     return _Uncompiled(_run_block(loss, optimizers, loss_id, delay_unscale, delay_overflow_check))
 
@@ -68,7 +67,6 @@ def _run_block(
         return
     try:
         with disable_casts():
-            expect_backward(block, True)
             scaled = block.open(loss)
             try:
                 yield scaled
@@ -76,10 +74,8 @@ def _run_block(
                 block.abandon()
                 raise
             block.close(loss, delay_overflow_check)
-            expect_backward(block, False)
     except BaseException:
         block.give_up()
-        expect_backward(block, False)
         raise
 
 
@@ -102,15 +98,21 @@ def _begin(
 
 
 def master_params(optimizer: Optimizer) -> Iterator[Tensor]:
-    """The tensors that the optimizer updates. After `scale_loss` their `.grad` is unscaled."""
+    """The tensors that the optimizer updates. Each has the same `.grad` as its weight."""
     inner = getattr(optimizer, "optimizer", None)  # as in Accelerate's wrapper
     gradients = _optimizer.gradients_of(optimizer) or _optimizer.gradients_of(inner)
     if gradients is not None:
-        gradients.expose()
+        _show_masters(gradients)
     for group in optimizer.param_groups:
         yield from group["params"]
-    if gradients is not None:  # A compiled forward cannot look for writes to the masters.
-        gradients.publish_masters()
+
+
+@_torch.disable_dynamo
+def _show_masters(gradients: Gradients) -> None:
+    """Between backward and the step a script is after the gradients, and this would be wasted."""
+    masters = gradients.refresh().masters
+    if gradients.is_stepped:
+        masters.watch()
 
 
 @_torch.disable_dynamo

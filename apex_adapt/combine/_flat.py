@@ -29,7 +29,8 @@ class FlatBuffers:
     """Zeroed storage shaped like `templates[row]` for each of `rows`, laid out in that order.
 
     There is one buffer per device and dtype. A tensor that cannot be combined gets storage of its
-    own, listed in `loose`, and `views` is ABSENT outside `rows`.
+    own, listed in `loose`, and `views` is ABSENT outside `rows`. A template counts as having
+    `dtypes[row]` if that is set, and its buffer has `dtype_for` that.
     """
 
     def __init__(
@@ -37,6 +38,7 @@ class FlatBuffers:
         templates: Sequence[Tensor],
         rows: Iterable[int],
         dtype_for: Callable[[torch.dtype], torch.dtype] = lambda dtype: dtype,
+        dtypes: Sequence[torch.dtype | None] = (),
     ) -> None:
         self.views = [ABSENT] * len(templates)
         self.flats: list[Tensor] = []
@@ -46,10 +48,11 @@ class FlatBuffers:
         kinds: dict[tuple[torch.device, torch.dtype], list[int]] = {}
         for row in rows:
             template = templates[row]
+            dtype = (dtypes and dtypes[row]) or template.dtype
             if can_combine(template):
-                kinds.setdefault((template.device, template.dtype), []).append(row)
+                kinds.setdefault((template.device, dtype), []).append(row)
             else:
-                self.views[row] = torch.zeros_like(template, dtype=dtype_for(template.dtype))
+                self.views[row] = torch.zeros_like(template, dtype=dtype_for(dtype))
                 self.loose.append(self.views[row])
         for (device, dtype), members in kinds.items():
             alignment = runtime().on(device).profile.combine["alignment"]
@@ -147,9 +150,10 @@ def zero(tensors: list[Tensor]) -> None:
         torch._foreach_zero_(tensors)
 
 
-def fits(view: Tensor, template: Tensor) -> bool:
+def fits(view: Tensor, template: Tensor, dtype: torch.dtype | None = None) -> bool:
     """Whether `view` is what a new buffer would give `template`."""
-    if (view.dtype, view.device, view.shape) != (template.dtype, template.device, template.shape):
+    wanted = dtype or template.dtype, template.device, template.shape
+    if (view.dtype, view.device, view.shape) != wanted:
         return False
     return not has_plain_storage(template) or view.stride() == packed_strides(template)
 

@@ -75,11 +75,12 @@ class BackwardEnd:
     """Calls `ended` once, as the outermost of the running backward passes ends.
 
     Reentrant checkpointing nests one pass in another, and the inner one's end is not the end.
-    Several that share a pass are called oldest first, whichever of them it reached first.
+    Several that share a pass are called oldest first, whichever of them it reached first. A
+    `quiet` one starts no collective.
     """
 
-    def __init__(self, ended: Callable[[], None]) -> None:
-        self._ended = weakref.WeakMethod(ended)
+    def __init__(self, ended: Callable[[], None], quiet: bool = False) -> None:
+        self._ended, self._is_quiet = weakref.WeakMethod(ended), quiet
         self._passes: set[int] = set()
         self._handles: list[RemovableHandle] = []
         _ends[next(_serials)] = self
@@ -97,7 +98,7 @@ class BackwardEnd:
             self._handles.append(following[0].register_prehook(self.expect))
             return
         due = [end for end in _ends.values() if task in end._passes]
-        if len(due) > 1:
+        if sum(not end._is_quiet for end in due) > 1:
             stop_overlapping()
         for end in due:
             end._call()

@@ -113,11 +113,16 @@ def call_flat(tensors: Sequence[Tensor], call: Callable[[Tensor], object]) -> No
                 member.copy_(result)
 
 
-def broadcast(tensors: Sequence[Tensor], group: Group = None) -> None:
-    """Gives every rank the values of the group's first."""
-    source = 0 if group is None else dist.get_global_rank(group, 0)
+def broadcast(tensors: Sequence[Tensor], group: Group = None, rank: int = 0) -> None:
+    """Gives every rank the values of one of the group."""
+    source = rank if group is None else dist.get_global_rank(group, rank)
     with talking("the weights"):
-        call_flat([x.data for x in tensors], lambda flat: dist.broadcast(flat, source, group))
+        call_flat([x.data for x in tensors], lambda flat: _broadcast(flat, source, group))
+
+
+def _broadcast(flat: Tensor, source: int, group: Group) -> None:
+    """No collective library takes int16."""
+    dist.broadcast(flat.view(torch.uint8) if flat.dtype is torch.int16 else flat, source, group)
 
 
 class UsedParameters:

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import amp
-from ..gradients._gradients import Phase
 from ._private import _amp_state
 from ._scaler import LossScaler, scaling_arguments
 
@@ -58,13 +57,13 @@ class FP16_Optimizer:
     def update_master_grads(self) -> None:
         """Follows `backward(update_master_grads=False)`, or a pass on a loss scaled by hand."""
         gradients, by_hand = self.optimizer._amp_stash.gradients, []
-        if gradients.is_complete:
-            if gradients.phase is Phase.READY and not self.overflow:
-                return  # `backward` has done it
-            # A block takes the gradients that it finds for unscaled, so these must arrive in it.
+        if gradients.has_plain_part:
+            # The gradients look unscaled. A block takes those for scaled that arrive in it.
             weights = gradients.refresh().weights
-            by_hand = [(p, p.grad.clone()) for p in weights if p.grad is not None]
+            by_hand = [(p, p.grad.to(p.dtype, copy=True)) for p in weights if p.grad is not None]
             gradients.zero(set_to_none=True)
+        elif not gradients.overflow.awaited:
+            return  # `backward` has done it
         with amp.scale_loss(torch.zeros_like(self.loss_scaler.scale), self.optimizer):
             for param, grad in by_hand:
                 param.grad = grad
@@ -74,13 +73,12 @@ class FP16_Optimizer:
         """Returns the norm before the clip, or -1 after an overflow."""
         if self.overflow:
             return -1
-        return self.optimizer._amp_stash.gradients.clip(max_norm, norm_type, at_once=True)
+        return self.optimizer._amp_stash.gradients.clip(max_norm, norm_type)
 
     def inspect_master_grad_data(self) -> list[list[Tensor | None]] | None:
         """The gradients of each group, or None after an overflow."""
         if self.overflow:
             return None
-        self.optimizer._amp_stash.gradients.expose()
         return [[param.grad for param in group["params"]] for group in self.param_groups]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -104,7 +102,9 @@ class FP16_Optimizer:
             "overflow": self.overflow,
             "first_closure_call_this_step": True,
             "optimizer_state_dict": self.optimizer.state_dict(),
-            "fp32_from_fp16": [[x.detach() for x in group] for group in self.fp32_from_fp16_groups],
+            "fp32_from_fp16": [
+                [*map(Tensor.detach, group)] for group in self.fp32_from_fp16_groups
+            ],
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:

@@ -56,20 +56,20 @@ def _check_already_combined_params_and_grads(self: Any) -> None:
 
 def _rows_by_group(gradients: Any) -> list[list[list[int]]]:
     """For each group and kind, the parameters that have had a gradient."""
-    rows, combined = gradients.refresh(), gradients.buffers.combined
+    rows, combined = gradients.refresh(), gradients.combined
     in_buffers = set(combined.combined_rows() if combined else ())
     kinds = [rows.mastered, rows.plain] if rows.mastered else [rows.plain]
     by_group: list[list[list[int]]] = [[[] for _ in kinds] for _ in rows.lists]
     for index, kind in enumerate(kinds):
         for row in filter(in_buffers.__contains__, kind):
-            by_group[gradients.groups[row]][index].append(row)
+            by_group[rows.groups[row]][index].append(row)
     return by_group
 
 
 def _spans(gradients: Any, rows: list[int]) -> tuple[Tensor | None, Tensor | None]:
     if not rows:
         return None, None
-    params, grads = gradients.buffers.combined.cover(rows)
+    params, grads = gradients.combined.cover(rows)
     if len(params) > 1:
         raise RuntimeError(
             "this optimizer needs each group's parameters in one flat buffer, but some differ in "

@@ -12,7 +12,6 @@ from torch import Tensor
 from ..amp import _optimizer, _state
 from ..amp._options import Options
 from ..combine._ranks import has_peers
-from ..gradients._gradients import Phase
 from . import _own_optimizer  # noqa: F401  # Ascend's share of the names
 from ._extend import extends_its_base
 from ._handle import AmpHandle
@@ -83,10 +82,9 @@ class _Tensors:
         self._kind, self._by_group = kind, by_group
 
     def __get__(self, stash: _optimizer.Stash, owner: type | None = None) -> list[Any]:
-        gradients = stash.gradients
-        rows = gradients.refresh()
-        if self._kind == "master":
-            gradients.expose()
+        rows = stash.gradients.refresh()
+        if self._kind == "master" and stash.gradients.is_stepped:
+            rows.masters.watch()
         tensors = rows.params if self._kind == "master" else rows.weights
         chosen: Collection[int] = rows.mastered
         if self._kind != "master":
@@ -96,7 +94,7 @@ class _Tensors:
             return [tensors[row] for row in chosen]
         groups: list[list[Tensor]] = [[] for _ in rows.lists]
         for row in chosen:
-            groups[gradients.groups[row]].append(tensors[row])
+            groups[rows.groups[row]].append(tensors[row])
         return groups
 
     def __set__(self, stash: _optimizer.Stash, value: Any) -> None:
@@ -121,7 +119,7 @@ class _Stash(_optimizer.Stash):
 
     @property
     def params_have_scaled_gradients(self) -> bool:
-        return self.gradients.phase is Phase.DELAYED
+        return self.gradients.is_in_block
 
 
 def _lazy_init_maybe_master_weights(self: Any) -> None:

@@ -38,11 +38,11 @@ class Column:
 
     def changed(self) -> bool:
         """Whether some tensor has been given other storage, or another view of its storage."""
-        return survey(self.tensors) != self.survey
+        return survey(self.tensors, self.survey) != self.survey
 
     def moved(self) -> bool:
         """Like `changed` and never slower, but it may miss another view at the same address."""
-        return survey(self.tensors, self.survey) != self.survey
+        return survey(self.tensors, self.survey, quick=True) != self.survey
 
     def present(self) -> list[int]:
         return [row for row, tensor in enumerate(self.tensors) if tensor is not ABSENT]

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import warnings
 from contextlib import ExitStack, contextmanager
-from functools import lru_cache
-from typing import Any, Callable, Iterator, Mapping
+from functools import lru_cache, wraps
+from typing import Any, Callable, Iterable, Iterator, Mapping
 
 import torch
 from torch.nn.modules.module import register_module_module_registration_hook
@@ -93,6 +93,9 @@ def averaged_model(decorate: Decorator) -> Iterator[None]:
         yield
 
 
+CHECKPOINT_FUNCTIONS = ("_get_optim_state_dict", "_load_optim_state_dict")
+
+
 @Patch
 def checkpoint_names(decorate: Decorator) -> Iterator[None]:
     """With masters, on every release: distributed checkpoints cannot name an optimizer's tensors.
@@ -102,19 +105,48 @@ def checkpoint_names(decorate: Decorator) -> Iterator[None]:
     from torch.distributed.checkpoint import state_dict
 
     with ExitStack() as stack:
-        for name in ("_get_optim_state_dict", "_load_optim_state_dict"):
+        for name in CHECKPOINT_FUNCTIONS:
             stack.enter_context(_replaced(state_dict, name, decorate(getattr(state_dict, name))))
         yield
 
 
 @Patch
 def foreach_types(*classes: type) -> Iterator[None]:
-    """With masters, on every release: torch's multi-tensor paths take only the classes it lists."""
+    """Under amp, on every release: torch's multi-tensor paths take only the classes it lists."""
     for listed in _torch.foreach_supported_types:
         listed.extend(classes)
     yield
     for listed in _torch.foreach_supported_types:
         listed[:] = [x for x in listed if x not in classes]
+
+
+@Patch
+def module_zero_grad(clear: Callable[[Iterable[Any], bool], None]) -> Iterator[None]:
+    """Under amp, on every release: it reads each `.grad` that it drops, which would unscale it."""
+    original = torch.nn.Module.zero_grad
+
+    @wraps(original)
+    def zero_grad(module: torch.nn.Module, set_to_none: bool = True) -> None:
+        clear(module.parameters(), set_to_none)
+        original(module, set_to_none)
+
+    with _replaced(torch.nn.Module, "zero_grad", zero_grad):
+        yield
+
+
+@Patch
+def fake_gradients() -> Iterator[None]:
+    """Under amp, on every release: a fake tensor refuses a gradient that is wider than it.
+
+    So it is made with what autograd's own slot holds.
+    """
+    original = _torch.meta_utils.safe_grad
+
+    def safe_grad(tensor: torch.Tensor) -> torch.Tensor | None:
+        return tensor._grad if isinstance(tensor, torch.nn.Parameter) else original(tensor)
+
+    with _replaced(_torch.meta_utils, "safe_grad", safe_grad):
+        yield
 
 
 @Patch

@@ -36,16 +36,23 @@ def is_native() -> bool:
     return _walker is not None
 
 
-def survey(tensors: list[Tensor], known: Survey | None = None) -> Survey:
-    """With `known`, Python skips the slower passes if every address is the same as there."""
-    found = _walker and _walker.survey(tensors)
+def survey(
+    tensors: list[Tensor], known: Survey | None = None, is_backed: bool = False, quick: bool = False
+) -> Survey:
+    """Whether a tensor's storage is long enough is slow to ask, and resizing it moves it.
+
+    So the walker asks only where the address is not that of `known`, and never if the caller knows
+    that all are backed. With `quick`, Python returns `known` if no address has changed.
+    """
+    verified = known.addresses if known and isinstance(known.layout, bytes) else b""
+    found = _walker and _walker.survey(tensors, verified, is_backed)
     if found:
         return Survey(*found)
     if any_distributed(tensors):
-        return survey(local_shards(tensors), known)._replace(of_shards=True)
+        return survey(local_shards(tensors), known, is_backed, quick)._replace(of_shards=True)
     pointers = _each(Tensor.data_ptr, tensors, 0)
     addresses = array("Q", pointers).tobytes()
-    if known is not None and addresses == known.addresses:
+    if quick and known is not None and addresses == known.addresses:
         return known
     sizes = list(map(Tensor.numel, tensors))
     getters: list[Any] = [type, attrgetter("dtype"), Tensor.get_device]
@@ -101,10 +108,32 @@ def any_attribute(items: list[Any], name: str) -> bool:
     return any(map(is_not, map(attrgetter(name), items), repeat(None)))
 
 
-def set_attributes(items: list[Any], name: str, values: list[Any] | None) -> None:
-    """Gives each item its own value, or every one None."""
+def set_attributes(
+    items: list[Any], name: str, values: Sequence[Any] | None, for_none: Any = None
+) -> None:
+    """Gives each item its own value, or every one None. `for_none` stands for None there."""
     for item, value in zip(items, values or repeat(None)):
-        setattr(item, name, value)
+        setattr(item, name, None if value is for_none else value)
+
+
+def leaves_of(tensor: Tensor) -> list[Tensor]:
+    """The leaves that a backward pass from `tensor` would give gradients, as far as they show."""
+    if tensor.grad_fn is None:
+        return [tensor] if tensor.requires_grad else []
+    return leaves_behind(tensor.grad_fn)
+
+
+def leaves_behind(root: Any) -> list[Tensor]:
+    nodes, seen, leaves = [root], {root, None}, []
+    for node in nodes:
+        edges = node.next_functions
+        if not edges and hasattr(node, "variable"):
+            leaves.append(node.variable)
+        for following, _ in edges:
+            if following not in seen:
+                seen.add(following)
+                nodes.append(following)
+    return leaves
 
 
 def versions(tensors: list[Tensor]) -> list[int]:
@@ -126,15 +155,13 @@ IN_PYTHON = {
     function.__name__: function
     for function in (
         *(same_objects, hold_same_values, versions, overlapping),
-        *(attributes, any_attribute, set_attributes),
+        *(attributes, any_attribute, set_attributes, leaves_behind),
     )
 }
 """The passes that the native module replaces, name for name, where it was built."""
 
 if _native is not None:
     globals().update({name: getattr(_native, name) for name in IN_PYTHON})
-if _walker is not None:
-    globals().update(versions=_walker.versions)
 
 
 def _bump_each(tensors: Sequence[Tensor]) -> None:

@@ -1,100 +1,50 @@
-"""`combine_grad`: which of an optimizer's tensors live in flat buffers, and Ascend's getters."""
+"""`combine_grad` for a script: Ascend's getters, and the flat buffers of parameters and state."""
 
 from __future__ import annotations
 
 import warnings
-from typing import Callable, Collection, List, NamedTuple, Optional, Sequence
+from typing import Callable, List, NamedTuple, Optional, Sequence
 
 import torch
 from torch import Tensor
 
 from ..combine._flat import FlatBuffers
-from ..combine._grad_views import GradViews
-from ._masters import Alias
-from ._reader import Grads
+from ..dispatch._column import ABSENT, Column
+from ..dispatch._router import Scale
+from ..weights._masters import FlatMasters
 from ._rows import Rows
+from ._store import GradStore
+from ._views import FlatGrads
 
 Flats = List[Optional[Tensor]]
 _EMPTY_KIND: Sequence[Tensor | None] = (None,)
 
 
-class CombineOptions(NamedTuple):
-    persistent: bool  # the profile's `combine.persistent`
-    checks: bool  # `check_combined_tensors`
-
-
 class _FlatParams(NamedTuple):
     rows: list[int]
     buffers: FlatBuffers
-    alias: Alias
+    masters: FlatMasters
     state: dict[str, FlatBuffers]  # by slot
 
 
 class Combined:
-    """The flat buffers of `combine_grad`. `views` are those of the optimizer's own gradients.
+    """With `persistent`, a fused optimizer's parameters and state are laid out as its gradients."""
 
-    With `persistent`, backward accumulates straight into the buffers, and a fused optimizer's
-    parameters and state lie in buffers of the same layout.
-
-    Attributes:
-        model_views: where the model's gradients live, each with the rows that it serves.
-    """
-
-    def __init__(
-        self, rows: Rows, views: GradViews, options: CombineOptions, defers: bool, ddp_owns: bool
-    ) -> None:
-        self._rows, self._views, self._options = rows, views, options
-        self._half_views = GradViews(rows.weights, rows.weights, rows.mastered)
-        # Deferred gradients leave the masters' unused, so they must not share a buffer with them.
-        apart = defers and rows.mastered
-        plain = GradViews(rows.weights, rows.weights, rows.plain) if apart else views
-        both = [(self._half_views, rows.mastered), (plain, rows.plain)]
-        self.model_views = [] if ddp_owns else both
+    def __init__(self, rows: Rows, store: GradStore, flat: FlatGrads) -> None:
+        self._rows, self._store, self._flat = rows, store, flat
         self._params: _FlatParams | None = None
-        self._was_shown = False
 
-    def before_backward(self) -> None:
-        if self._options.persistent:
-            for views, _ in self.model_views:
-                views.attach_zeros()
-
-    def after_backward(self) -> None:
-        if self._options.persistent:
-            for views, _ in self.model_views:
-                views.detach_unwritten()
-
-    def gather_halves(self, served: Collection[int]) -> None:
-        """A 16-bit gradient that arrived on its own gets its view.
-
-        One of `served` stays, or the optimizer that watches it would take the move for an edit.
-        """
-        if self._options.persistent and self.model_views and self._rows.mastered:
-            grads = self._rows.model_reader.read()
-            self._half_views.gather(self._rows.without(grads, served) if served else grads)
-
-    def gather_scaled(self) -> None:
-        for views, _ in self.model_views:
-            if views.rows:
-                views.gather(self._rows.model_reader.read())
-
-    def zero_if_shown(self) -> None:
-        """A buffer that the user has been given should not go on showing cleared gradients."""
-        if self._was_shown:
-            self._views.zero()
-            self._half_views.zero()
-
-    def before_step(self, grads: Grads, scaled: bool, fused: bool) -> bool:
-        """Returns whether any gradient was moved."""
-        if self._options.persistent and fused:
+    def before_step(self, fused: bool) -> None:
+        options = self._flat.options
+        if options.persistent and fused:
             self._flat_params()
-        if not self._options.checks:
-            return False
-        if self._params is not None:
+        if options.checks and self._params is not None:
             self._recombine_params(self._params)
-        return not scaled and self._recombine_grads(grads)
+        if options.checks and self._store.ledger.deferred is None:
+            self._gather_grads()
 
     def state_buffers(self, slot: str) -> FlatBuffers | None:
-        if not self._options.persistent:
+        if not self._flat.options.persistent:
             return None
         flat = self._flat_params()
         if slot not in flat.state:
@@ -103,30 +53,29 @@ class Combined:
 
     def combined_rows(self) -> list[int]:
         """Empty until the first gradients have arrived."""
-        of_model = [row for views, _ in self.model_views for row in views.layout.rows]
-        return self._views.layout.rows or of_model
+        of_backward = [row for views, _ in self._flat.of_backward for row in views.layout.rows]
+        return self._flat.sums.layout.rows or of_backward
 
-    def grads(self, of_model: bool, masks: bool) -> Flats:
-        """Nothing may be pending on the gradients."""
-        self._was_shown = True
-        grads = self._rows.reader.read()
-        if not self._recombine_grads(grads):
-            self._views.gather(grads)  # This zeroes the slot of a gradient that was dropped.
-        first = self._views
+    def grads(self, of_model: bool, masks: bool, inv_scale: Tensor | None) -> Flats:
+        """The gradients must be settled. The model's are the masters', scaled and rounded again."""
+        flat, grads = self._flat, self._gather_grads()
+        flat.was_shown, first = True, flat.sums
         if of_model and self._rows.mastered:
-            first = self._half_views
-            first.gather(self._rows.model_reader.read())
+            first, wide = flat.halves, set(flat.halves.rows)
+            sums = Column.of(x if row in wide else ABSENT for row, x in enumerate(grads.tensors))
+            Scale()(None if inv_scale is None else 1 / inv_scale, x=sums, out=first.fit(sums))
+            first.zero_idle(sums.tensors)
         pick = FlatBuffers.masks if masks else FlatBuffers.spans
-        return self._by_kind(pick, first.layout.buffers, self._views.layout.buffers)
+        return self._by_kind(pick, first.layout.buffers, flat.sums.layout.buffers)
 
     def params(self, of_model: bool) -> Flats:
         buffers = self._recombine_params(self._flat_params()).buffers
-        self._rows.masters.show(as_plain_tensors=True)
+        self._rows.masters.watch()
         return self._by_kind(FlatBuffers.spans, None if of_model else buffers, buffers)
 
     def cover(self, rows: Sequence[int]) -> tuple[list[Tensor], list[Tensor]]:
         """The parts of the buffers that hold these rows' parameters, and their gradients."""
-        return self._flat_params().buffers.cover(rows), self._views.layout.buffers.cover(rows)
+        return self._flat_params().buffers.cover(rows), self._flat.sums.layout.buffers.cover(rows)
 
     def _by_kind(
         self,
@@ -149,12 +98,15 @@ class Combined:
         rows, masters, combined = self._rows, self._rows.masters, self.combined_rows()
         masters.adopt_weights()
         buffers = FlatBuffers(rows.params, combined)
-        buffers.move_in(rows.params)
+        with masters.stepping():
+            buffers.move_in(rows.params)
         masters.mark_equal()
-        if self._options.persistent:
+        if self._flat.options.persistent:
             halves = [row for row in combined if rows.weights[row] is not rows.params[row]]
             FlatBuffers(rows.weights, halves).move_in(rows.weights)
-        self._params = _FlatParams(combined, buffers, Alias(buffers.flats, masters.links), {})
+        self._params = _FlatParams(
+            combined, buffers, FlatMasters(buffers.flats, masters.records), {}
+        )
         return self._params
 
     def _recombine_params(self, flat: _FlatParams) -> _FlatParams:
@@ -163,17 +115,14 @@ class Combined:
         self._report("param")
         return self._flatten_params()
 
-    def _recombine_grads(self, grads: Grads) -> bool:
-        detached = self._views.any_detached(grads)
-        if detached:
+    def _gather_grads(self) -> Column:
+        grads, _ = self._store.read()
+        if self._flat.sums.any_detached(grads):
             self._report("grad")
-        moves = detached or not self._views.layout.rows
-        if moves:
-            self._views.gather(grads)
-        return moves
+        return self._flat.sums.gather(self._store.sums, grads)
 
     def _report(self, kind: str) -> None:
-        if self._options.checks:
+        if self._flat.options.checks:
             warnings.warn(
                 f"Combined {kind} has been destroyed: a tensor was replaced, or moved out of its "
                 "flat buffer. It has been combined again, and no value was lost.",

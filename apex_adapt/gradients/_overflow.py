@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections import deque
 from typing import Callable, Iterable, MutableSet, NamedTuple, Protocol, Sequence
 
@@ -26,6 +27,8 @@ class Scaler(Protocol):
     waiting: MutableSet[Overflow]
     flag_groups: dict[int, Sequence[Group]]
 
+    def apply(self, loss: Tensor) -> Tensor: ...
+
     def update(self, loss: Tensor) -> Tensor: ...
 
 
@@ -46,6 +49,19 @@ class _Check(NamedTuple):
     read: Callable[[bool], list[float] | None]  # as `Backend.read_later` returns it
 
 
+class Repeated(NamedTuple):
+    """The flag of a step, for another on the same gradients, whose inf may have been wiped."""
+
+    skip: Tensor
+    first: weakref.ref[Tensor]
+    version: int
+
+    def is_about(self, first: Tensor | None) -> bool:
+        # References are compared, never followed: torch does not allow that of a gradient's.
+        is_same = first is not None and self.first is weakref.ref(first)
+        return is_same and first is not None and self.version == first._version
+
+
 class Overflow:
     """Whether the next step is to be skipped. Each flag is a 0-d tensor, or None for "no".
 
@@ -58,7 +74,8 @@ class Overflow:
     def __init__(self, report: Callable[[list[Outcome]], None] | None) -> None:
         self.skip: Tensor | None = None
         self.last_skip: Tensor | None = None
-        self.had_grads = False
+        self.repeated: Repeated | None = None
+        self.had_grads, self._reports = False, True
         self.awaited: dict[Scaler, Tensor] = {}  # each with the loss of its latest block
         self._checks: list[_Check] = []
         self._unreported: deque[list[_Check]] = deque()
@@ -67,9 +84,11 @@ class Overflow:
     def set_skip(self, found_inf: Tensor) -> None:
         self.skip = found_inf if self.skip is None else self.skip + found_inf.to(self.skip.device)
 
-    def wait_for(self, scaler: Scaler, loss: Tensor, flag_groups: Sequence[Group]) -> None:
+    def wait_for(
+        self, scaler: Scaler, loss: Tensor, flag_groups: Sequence[Group], reports: bool
+    ) -> None:
         """A block has ended, and the scaler's next update will say whether it overflowed."""
-        self.awaited[scaler] = loss
+        self.awaited[scaler], self._reports = loss, reports
         scaler.waiting.add(self)
         scaler.flag_groups[id(self)] = flag_groups
 
@@ -78,8 +97,9 @@ class Overflow:
         self.set_skip(outcome[0])
         if scaler is not None:
             self.awaited.pop(scaler, None)
-        backend = runtime().on(outcome.device).backend
-        self._checks.append(_Check(scaler, backend.read_later(outcome)))
+        if self._reports or scaler is None:
+            backend = runtime().on(outcome.device).backend
+            self._checks.append(_Check(scaler, backend.read_later(outcome)))
 
     def record_unscaled(self, found_inf: Tensor, flag_groups: Sequence[Group]) -> None:
         """Takes the flag of gradients that came from no block. No loss scale moves for it."""
@@ -93,15 +113,19 @@ class Overflow:
             scaler.waiting.discard(self)
             if has_peers() and not scaler.waiting:
                 scaler.found_inf.zero_()  # The other ranks will never see this rank's inf.
-        self.skip, self._checks = None, []
+        self.skip, self.repeated, self._checks = None, None, []
 
     def scale_fell(self) -> bool:
         """Whether another try would run at a lower scale. It costs a sync."""
         outcomes = _read(self._checks, wait=True) or ()
         return any(outcome.overflowed and outcome.scale_fell() for outcome in outcomes)
 
-    def end_step(self) -> None:
-        self.last_skip = self.skip
+    def end_step(self, first_grad: Callable[[], Tensor | None] | None) -> None:
+        skip = self.last_skip = self.skip
+        self.repeated = None
+        may_be_set = skip is not None and (not skip.is_cpu or bool(skip))
+        if skip is not None and may_be_set and first_grad and (first := first_grad()) is not None:
+            self.repeated = Repeated(skip, weakref.ref(first), first._version)
         if self._checks:
             self._unreported.append(self._checks)
         self.skip, self._checks = None, []

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..combine._ranks import Group
-from ._combined import CombineOptions
 from ._overflow import Outcome
+from ._views import CombineOptions
 
 
 class Policy(NamedTuple):
@@ -25,17 +25,20 @@ class Policy(NamedTuple):
     checks: bool = False
     """A step on inf or NaN is skipped."""
 
-    scales: bool = False
-    """There is a loss scale, which a backward outside `scale_loss` misses."""
+    needs_scale: bool = False
+    """There is a loss scale for fp16, which a backward outside `scale_loss` misses."""
 
     defers: bool = False
-    """A block leaves the gradients scaled, for the step to unscale as it reads them."""
+    """A block only checks the gradients, and whoever reads them first unscales them."""
 
     narrow: bool = False
-    """16-bit gradients have no masters to be unscaled into, so they are deferred where possible."""
+    """Micro-batches add up in 24 bits, since the optimizer keeps no fp32 tensor per weight."""
 
     combine: CombineOptions | None = None
     """None without `combine_grad`."""
+
+    scalers: Sequence[Any] = ()
+    """The loss scalers of the call of `initialize`."""
 
     flag_groups: Sequence[Group] = ()
     """`overflow_group`, if one was given."""

@@ -1,4 +1,4 @@
-"""Reads, drops and zeroes the gradients of a list of parameters."""
+"""Reads, drops and zeroes the gradients of a list of holders."""
 
 from __future__ import annotations
 
@@ -13,78 +13,82 @@ from ..dispatch import _walk
 from ..dispatch._column import ABSENT, Column
 from ..dispatch._shards import is_distributed
 
-
-class Grads(Column):
-    """The gradients of `owners`, ABSENT where there is none. Sparse ones are coalesced."""
-
-    __slots__ = ("owners",)
-
-    owners: list[Tensor]
+SLOT = "_grad"
+"""The attribute under which a tensor has autograd's own slot, and a `Gradient` its wider sum."""
 
 
 class GradReader:
-    """Returns the same column while the gradients stay, and the same layout while that does.
+    """Reads one attribute of each holder. Equal layouts of two reads are the same object."""
 
-    Attributes:
-        last: the latest column. Set it to None, so that clearing the gradients frees their memory.
-    """
-
-    def __init__(self, owners: list[Tensor]) -> None:
+    def __init__(self, holders: list[Any], name: str = SLOT) -> None:
         # A parameter that is listed twice counts once: unscaled, measured and updated.
-        first = {id(owner): row for row, owner in reversed(list(enumerate(owners)))}
-        self.owners = [x if first[id(x)] == row else ABSENT for row, x in enumerate(owners)]
-        self.last: Grads | None = None
-        self._layout: object = None
+        first = {id(holder): row for row, holder in reversed(list(enumerate(holders)))}
+        self.holders = [x if first[id(x)] == row else ABSENT for row, x in enumerate(holders)]
+        self._name = name
+        self._last: _walk.Survey | None = None
         self._extents: tuple[object, array[int]] = None, array("q")  # for one layout
 
-    def read(self) -> Grads:
-        tensors = _walk.attributes(self.owners, "grad", ABSENT)
-        last = self.last
-        known = last.survey if last and _walk.same_objects(tensors, last.tensors) else None
-        found = _walk.survey(tensors, known)
-        if last and found == known:
-            return last
+    def read(self, is_fresh: bool = False) -> Column:
+        """ABSENT stands for None, and sparse gradients are coalesced.
+
+        Gradients that are fresh from backward cannot have had their memory freed.
+        """
+        tensors, last = _walk.attributes(self.holders, self._name, ABSENT), self._last
+        found = _walk.survey(tensors, last, is_backed=is_fresh)
         if found.has_opaque and self._materialize(tensors):
             return self.read()
         if found.of_shards and self._redistribute(tensors):
             return self.read()
-        if found.layout == self._layout:
-            found = found._replace(layout=self._layout)
-        grads = Grads(tensors, found)
-        grads.owners = self.owners
-        self._layout, self.last = found.layout, grads
-        return grads
+        if last is not None and found.layout == last.layout:
+            found = found._replace(layout=last.layout)
+        self._last = found
+        return Column(tensors, found)
 
-    def read_for_writing(self) -> Grads:
-        """Like `read`, but each gradient is in memory of its own.
+    def read_for_writing(self, is_fresh: bool = False) -> Column:
+        """Like `read`, but each gradient is in memory of its own."""
+        return self.apart(self.read(is_fresh))
 
-        Autograd can hand two parameters views of one gradient, which would be scaled twice.
-        """
-        grads = self.read()
+    def apart(self, grads: Column) -> Column:
+        """Autograd can hand two parameters views of one gradient, which would be scaled twice."""
         if self._extents[0] is not grads.layout:
             self._extents = grads.layout, array("q", map(_extent, grads.local()))
         overlapping = _walk.overlapping(grads.addresses, self._extents[1])
         for row in overlapping:
-            self.owners[row].grad = grads.tensors[row].clone()
+            setattr(self.holders[row], self._name, grads.tensors[row].clone())
         return self.read() if overlapping else grads
+
+    def any(self) -> bool:
+        return _walk.any_attribute(self.holders, self._name)
+
+    def put(self, grads: list[Tensor]) -> None:
+        _walk.set_attributes(self.holders, self._name, grads, ABSENT)
+
+    def drop(self) -> None:
+        _walk.set_attributes(self.holders, self._name, None)
+
+    def zero(self) -> None:
+        zero_grads(_walk.attributes(self.holders, self._name, ABSENT))
 
     def _materialize(self, tensors: list[Tensor]) -> bool:
         """Does the work that autograd has put off, so that a gradient's memory holds its values."""
         changed = False
-        for owner, grad in zip(self.owners, tensors):
+        for holder, grad in zip(self.holders, tensors):
             if grad.is_sparse and not grad.is_coalesced():
-                owner.grad, changed = grad.coalesce(), True
+                setattr(holder, self._name, grad.coalesce())
             elif _walk.is_lazy(grad):
-                owner.grad, changed = torch.empty_like(grad).copy_(grad), True
+                setattr(holder, self._name, torch.empty_like(grad).copy_(grad))
+            else:
+                continue
+            changed = True
         return changed
 
     def _redistribute(self, tensors: list[Any]) -> bool:
         """A DTensor's gradient may be cut otherwise than it is, or still be a partial sum."""
-        owners: list[Any] = self.owners
+        holders = self.holders
         rows = [row for row, grad in enumerate(tensors) if is_distributed(grad)]
-        rows = [row for row in rows if tensors[row].placements != owners[row].placements]
+        rows = [row for row in rows if tensors[row].placements != holders[row].placements]
         for row in rows:
-            owners[row].grad = tensors[row].redistribute(placements=owners[row].placements)
+            holders[row].grad = tensors[row].redistribute(placements=holders[row].placements)
         return bool(rows)
 
 
@@ -96,20 +100,20 @@ def _extent(tensor: Tensor) -> int:
     return (1 + sum(steps)) * tensor.element_size()
 
 
-def grads_of(owners: list[Tensor]) -> list[Tensor]:
-    return _walk.attributes(owners, "grad", ABSENT)
+def slots_of(weights: list[Tensor]) -> list[Tensor]:
+    return _walk.attributes(weights, SLOT, ABSENT)
 
 
-def any_grad(owners: list[Tensor]) -> bool:
-    return _walk.any_attribute(owners, "grad")
+def any_slot(weights: list[Any]) -> bool:
+    return _walk.any_attribute(weights, SLOT)
 
 
-def drop_grads(owners: list[Tensor]) -> None:
-    _walk.set_attributes(owners, "grad", None)
+def drop_slots(weights: list[Tensor]) -> None:
+    _walk.set_attributes(weights, SLOT, None)
 
 
-def zero_grads(owners: list[Tensor]) -> None:
-    grads = [grad for grad in grads_of(owners) if grad is not ABSENT]
+def zero_grads(grads: list[Tensor]) -> None:
+    grads = [grad for grad in grads if grad is not ABSENT]
     for grad in grads:
         if grad.grad_fn is not None:  # backward(create_graph=True) left a graph on the gradient.
             grad.detach_()

@@ -1,19 +1,23 @@
-"""How the ranks come to have the same gradients."""
+"""What the gradients ask of whatever averages them over the ranks. See `apex_adapt.reduce`."""
 
 from __future__ import annotations
 
+from enum import Enum, auto
 from typing import NamedTuple, Sequence
 
 from torch import Tensor
 
 from ..combine._ranks import Group
-from ._buffers import GradBuffers
-from ._overflow import Scaler
+from ._rows import Rows
+from ._store import GradStore
 
-INTERRUPTED = (
-    "an exception ended the last amp.scale_loss block before its gradients had been averaged over "
-    "the ranks. Call optimizer.zero_grad() to drop them."
-)
+
+class Sends(Enum):
+    """Whether a backward pass will average its gradients."""
+
+    NO = auto()
+    MAYBE = auto()
+    YES = auto()
 
 
 class Reduction(NamedTuple):
@@ -27,10 +31,7 @@ class Reduction(NamedTuple):
 
 
 class Reducer:
-    """The reducer of a single process, and the interface of the others.
-
-    Those are `amp._ddp.TorchDDP`, `amp._combine_ddp.CombinedDDP` and `parallel._exchange.Exchange`.
-    """
+    """The reducer of a single process, and the interface of the others. They send the slots."""
 
     owns_grads = False
     """The model's gradients are views of the reducer's buckets, so they cannot be combined."""
@@ -49,28 +50,41 @@ class Reducer:
         """The groups whose ranks all have the same weights and, by the step, the same gradients."""
         return []
 
-    def follow(self, buffers: GradBuffers) -> None:
+    def follow(self, store: GradStore) -> None:
         """The optimizer has other parameters or buffers from now on."""
 
-    def prepare(self, buffers: GradBuffers) -> bool:
+    def prepare(self, store: GradStore) -> bool:
         """Comes first in a block, and may refuse it. True if `owns_grads` has changed."""
         return False
 
-    def begin(self, scaler: Scaler, sends: bool, overlap: bool) -> None:
+    def sends(self, wanted: bool) -> Sends:
+        """Of the coming backward. `wanted` is false in a block with `delay_unscale`."""
+        return Sends.NO
+
+    def begin(self, wanted: bool, overlap: bool) -> None:
         """Comes before a block's backward. Without `overlap`, nothing is sent until `end`."""
 
-    def end(self, scaler: Scaler, sends: bool, complete: bool) -> None:
+    def end(self, complete: bool) -> None:
         """Follows a block's backward, which is not `complete` if it raised."""
 
-    def reduction(self, buffers: GradBuffers) -> Reduction:
+    def reduction(self, rows: Rows) -> Reduction:
         """Describes the latest backward."""
         return Reduction()
 
-    def flush(self, checks: bool) -> None:
-        """Sends what is unsent, unscaled, before a clip or a step. `checks` is amp's."""
+    def require_whole(self) -> None:
+        """Refuses to send what an exception has left."""
+
+    def flush(self) -> None:
+        """Sends what is in the slots."""
 
     def after_step(self) -> None:
         """The parameters have been updated."""
 
     def discard(self) -> None:
         """The gradients are being cleared."""
+
+
+INTERRUPTED = (
+    "an exception ended the last amp.scale_loss block before its gradients had been averaged over "
+    "the ranks. Call optimizer.zero_grad() to drop them."
+)

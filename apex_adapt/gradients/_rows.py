@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Collection, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 from ..dispatch._column import ABSENT, Column
 from ..dispatch._shards import rows_by_spread
-from ._masters import Masters, link_of, links_of
-from ._reader import GradReader
+from ..weights._master import separate_of
+from ..weights._masters import Masters
 
 
 class _Targets(NamedTuple):
@@ -26,7 +26,6 @@ class Rows:
         params, groups: what the optimizer updates, and the index of its group.
         weights: what backward gives a gradient to: a master's weight, or else the parameter itself.
         mastered, plain: the rows where those two differ, and the rest.
-        reader, model_reader: read the gradients of `params`, and those of `weights`.
         shard_groups: the process groups that any DTensors among them are cut across.
     """
 
@@ -37,14 +36,12 @@ class Rows:
         self.mastered: list[int] = []
         self.plain: list[int] = []
         for row, param in enumerate(self.params):
-            link = link_of(param) if finds_masters else None
-            (self.mastered if link and link.master is param else self.plain).append(row)
-        self.masters = Masters(links_of(self.params[row] for row in self.mastered))
+            master = separate_of(param) if finds_masters else None
+            (self.mastered if master and master.param is param else self.plain).append(row)
+        self.masters = Masters([*map(separate_of, (self.params[row] for row in self.mastered))])
         self.weights = list(self.params)
         for row, weight in zip(self.mastered, self.masters.weights):
             self.weights[row] = weight
-        self.reader = GradReader(self.params)
-        self.model_reader = GradReader(self.weights) if self.mastered else self.reader
         self.shard_groups = [group for spread in rows_by_spread(self.params) for group in spread]
         self._targets: _Targets | None = None
 
@@ -53,6 +50,9 @@ class Rows:
         known, values = self._targets, self.masters.values() if self.mastered else None
         if known is not None and values is known.master_values and not known.weights.changed():
             return known.columns
+        if self.mastered:
+            self.masters.follow_shapes()
+            values = self.masters.values()
         model = Column.of(self.weights)
         columns = {"param": model}
         if values is not None:
@@ -65,10 +65,3 @@ class Rows:
             }
         self._targets = _Targets(values, model, columns)
         return columns
-
-    def without(self, grads: Column, ids: Collection[int]) -> Column:
-        """`grads`, less those of the weights with these ids."""
-        if not ids:
-            return grads
-        pairs = zip(self.weights, grads.tensors)
-        return Column.of(ABSENT if id(weight) in ids else grad for weight, grad in pairs)

@@ -12,8 +12,6 @@ from torch.optim import Optimizer
 from .. import amp
 from ..dispatch._format import HALF_DTYPES
 from ..dispatch._runtime import prepare, runtime
-from ..optimizers import FusedSGD
-from ._pretrained import save_true_dtype
 
 _NAMES = set(inspect.signature(amp.initialize).parameters) - {"models", "optimizers"}
 
@@ -50,9 +48,7 @@ class AmpOptions:
         """Puts them under amp. It can be called again as more arrive."""
         if not models:  # an optimizer must not come under amp before its weights are cast
             return
-        amp.initialize(list(models), list(optimizers or _stand_in(models)), **self._options)
-        for model in models:
-            save_true_dtype(model)
+        amp.initialize(list(models), list(optimizers), **self._options)
 
 
 def split(arguments: Mapping[str, Any]) -> tuple[AmpOptions, dict[str, Any]]:
@@ -73,10 +69,3 @@ def _half_dtype(options: Mapping[str, Any]) -> Any:
         return HALF_DTYPES.get(named, named)
     chosen = prepare(options["profile"], "amp.initialize") if "profile" in options else runtime()
     return chosen.profile.half_dtype
-
-
-def _stand_in(models: Sequence[nn.Module]) -> list[Optimizer]:
-    """Makes O2 keep masters for an optimizer that is yet to come, rather than round them away."""
-    params = nn.ModuleList(models).parameters()
-    wide = [param for param in params if param.requires_grad and param.element_size() > 2]
-    return [FusedSGD(wide, lr=0.0)] if wide else []

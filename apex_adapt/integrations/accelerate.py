@@ -94,15 +94,8 @@ class AmpAccelerator(Accelerator):
         """Clips the unscaled gradients of the model's `parameters`, and returns their norm."""
         return _clip.clip_by_norm(parameters, self._inner_optimizers(), max_norm, norm_type)
 
-    def clip_grad_value_(self, parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
-        """Clamps the unscaled gradients of the model's `parameters` to ±`clip_value`."""
-        nn.utils.clip_grad_value_(_clip.unscaled(parameters, self._inner_optimizers()), clip_value)
-
     def unscale_gradients(self, optimizer: Any = None) -> None:
-        """Leaves the true gradients in the `param_groups` of one optimizer, several, or all."""
-        chosen = self._optimizers if optimizer is None else optimizer
-        for each in chosen if isinstance(chosen, (list, tuple)) else [chosen]:
-            list(amp.master_params(each))
+        """`.grad` is always unscaled."""
 
     def _inner_optimizers(self) -> list[Optimizer]:
         return [wrapper.optimizer for wrapper in self._optimizers]

@@ -10,8 +10,9 @@ from torch.autograd import forward_ad
 
 from .. import _torch
 from ..amp import _casts, _mixed
+from ..weights import Weight
 
-PLAIN_TYPES = (Tensor, nn.Parameter)
+PLAIN_TYPES = (Tensor, nn.Parameter, Weight)
 
 _HALVES = (torch.float16, torch.bfloat16)
 _FLOATS = (torch.float32, *_HALVES, torch.float64)

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from .. import _torch
+from ..dispatch import _split_model
 from ..dispatch._column import ABSENT
 from ..dispatch._router import GradStats, Scale
 from ..dispatch._runtime import runtime
 from ..gradients._reader import GradReader
+from ..weights._master import weights_of
 
 _FUSED_DTYPES = {torch.float32, torch.float16, torch.bfloat16, ABSENT.dtype}
 
@@ -35,13 +37,15 @@ def clip_grad_norm_(
     max_norm, order = float(max_norm), float(norm_type)
     if not max_norm >= 0:
         raise ValueError(f"max_norm must be at least 0; got {max_norm}")
-    grads = GradReader(params).read_for_writing()
+    grads = GradReader(params, "grad").read_for_writing()
     dtypes = set(map(attrgetter("dtype"), grads.tensors))
     if not params or foreach is False or not order > 0 or not dtypes <= _FUSED_DTYPES:
         return torch.nn.utils.clip_grad_norm_(params, max_norm, order, error_if_nonfinite, foreach)
 
     stats, scale = _routers(id(params[0]), len(params))
-    parts = stats(grads, order, None)
+    weights = weights_of(params)
+    parts = stats(_split_model.counted(grads, weights), order, None)
+    parts = _split_model.join(parts, order, weights)
     if parts is None:
         return torch.zeros(())
     backend = runtime().backend_for("clip_factor", parts.device)

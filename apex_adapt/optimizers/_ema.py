@@ -21,7 +21,8 @@ from ..dispatch._shards import is_distributed
 from ..dispatch._walk import attributes
 from ..dispatch.formats import GROUP, Place
 from ..dispatch.rules import RULES, AverageOptions
-from ..gradients._masters import Masters, links_of
+from ..weights._master import separates_of
+from ..weights._masters import Masters
 from ._state import write_weight
 from ._trainers import Trainers
 
@@ -93,7 +94,7 @@ class WeightEMA:
         skip = self._new_skip(self._trainers.skip_flags())
         averages = self._averages.column
         rate = self._advance(skip, runtime().scalar_device(_RULE.op, averages.tensors[0].device))
-        sources = self._sources(weights)
+        sources = self._trainers.columns()
         if self._device is None:
             self._move(averages, sources, rate, skip)
         elif not skip:
@@ -108,7 +109,7 @@ class WeightEMA:
         self._refuse_while_applied("applied()")
         self._require_same_modules()
         weights = self._weights()
-        masters = Masters(links_of(weights))
+        masters = Masters(separates_of(weights))
         masters.adopt_weights()
         averages = dict(zip(weights, self._averages.column.tensors))
         averages.update(zip(masters.tensors, [averages[weight] for weight in masters.weights]))
@@ -219,13 +220,6 @@ class WeightEMA:
             average.copy_(value)
         self._restarted_at = int(self._count)
 
-    def _sources(self, weights: list[Tensor]) -> dict[str, Column]:
-        self._trainers._adopt_writes()
-        remainders = self._trainers.remainders()
-        lows = [remainders.get(x, ABSENT) for x in weights] if remainders else []
-        columns = {"param": Column.of(self._trainers._values)}
-        return {**columns, "remainder": Column.of(lows)} if lows else columns
-
     @torch.no_grad()
     def _move(
         self,
@@ -286,8 +280,9 @@ class WeightEMA:
     @torch.no_grad()
     def _write(self, values: dict[Tensor, Tensor], masters: Masters) -> None:
         self._parameters()
-        for tensor, value in values.items():
-            tensor.detach().copy_(value)
+        with masters.stepping():
+            for tensor, value in values.items():
+                tensor.detach().copy_(value)
         masters.mark_equal()
 
     def _require_same_modules(self) -> None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import sys
-import warnings
 from dataclasses import replace
 from functools import wraps
-from typing import Any, Callable, ClassVar, Mapping, Sequence, cast
+from typing import Any, Callable, ClassVar, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -18,11 +18,13 @@ from ..dispatch._column import SharedVersion
 from ..dispatch._runtime import home_device, runtime
 from ..dispatch.rules import Rule
 from ..gradients._gradients import Gradients, Update
-from . import _checkpoint, _fp32, _impossible, _overrides, _ranges, _storage
+from . import _checkpoint, _fp32, _impossible, _ranges, _storage
 from ._plan import GroupRule, Plan, PlanKey
 from ._state import MASTER, REMAINDERS, full_value, master_of
 from ._steps import GroupSteps
 from ._storage import Form, Storage
+
+_LIGHTNING = {"lightning", "lightning_fabric", "pytorch_lightning"}
 
 
 class FusedOptimizer(Optimizer):
@@ -79,11 +81,11 @@ class FusedOptimizer(Optimizer):
         """If so, `GradScaler` leaves unscaling and skipping to the step, which saves a sync.
 
         Lightning takes it to mean that the gradients cannot be unscaled first, and refuses to
-        clip. Ours can be, unless they are sharded.
+        clip. Ours can be, unless they are sharded, so beside Lightning we do without.
         """
         if "_step_supports_amp_scaling" in vars(self):
             return vars(self)["_step_supports_amp_scaling"]
-        return runs_on_engine(self) and (self._is_sharded() or not _asked_by_lightning())
+        return runs_on_engine(self) and (self._is_sharded() or _LIGHTNING.isdisjoint(sys.modules))
 
     @_step_supports_amp_scaling.setter
     def _step_supports_amp_scaling(self, supports: bool) -> None:
@@ -114,10 +116,10 @@ class FusedOptimizer(Optimizer):
             raise ValueError(f"{name} cannot take {self.storage}: {objection}")
         limit = self.defaults.get("max_grad_norm")
         if "max_grad_norm" in self.defaults and group["max_grad_norm"] != limit:
-            warnings.warn(
+            raise ValueError(
                 f"a group has max_grad_norm={group['max_grad_norm']}, but {name} clips all groups "
-                f"together, as its constructor's max_grad_norm={limit} says.",
-                stacklevel=4,
+                f"together, to its constructor's max_grad_norm={limit}. Pass it there, or clip "
+                "that group with clip_grad_norm_."
             )
 
     def _max_grad_norm(self) -> float | None:
@@ -190,16 +192,12 @@ class FusedOptimizer(Optimizer):
 
     @_torch.disable_dynamo
     def clip_optimizer_grad_norm_fused(self, max_norm: float, norm_type: float = 2) -> Tensor:
-        """Clips the total norm of the gradients, and returns what it was.
-
-        The next `step` applies the factor as it reads the gradients, so `.grad` stays as it is.
-        """
-        at_once = not (self._gradients.policy.fused or runs_on_engine(self))
-        return self._gradients.clip(max_norm, norm_type, at_once, self._join_norms)
+        """Clips the total norm of the gradients, and returns what it was."""
+        join = self._join_norms if self._gradients.reducer.is_sharded else None
+        return self._gradients.clip(max_norm, norm_type, join)
 
     def clip_model_grad_norm_fused(self, max_norm: float, norm_type: float = 2) -> Tensor:
-        """The same as `clip_optimizer_grad_norm_fused`, where amp has made no master weights."""
-        self._gradients.require_model_grads()
+        """The same as `clip_optimizer_grad_norm_fused`, since a weight has one gradient."""
         return self.clip_optimizer_grad_norm_fused(max_norm, norm_type)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -301,6 +299,10 @@ class FusedOptimizer(Optimizer):
         if loaded is not None and key in entry:
             entry[key].copy_(loaded)
 
+    def _remainder_of(self, weight: Tensor) -> Tensor | None:
+        """The low bits that narrow storage keeps of a weight. They start as zeros."""
+        return _fp32.remainder_of(self, weight)
+
     def _write_weight(self, weight: Tensor, value: Tensor) -> None:
         _fp32.write(self, weight, value)
 
@@ -367,9 +369,7 @@ class FusedOptimizer(Optimizer):
             GroupRule(self.rule_for(group), self.slots_for(group), bool(group.get("maximize")))
             for group in self.param_groups
         ]
-        plan_key = PlanKey(
-            runtime(), rules, update.grads.layout, self._gradients.buffers.rows.targets()
-        )
+        plan_key = PlanKey(runtime(), rules, update.grads.layout, self._gradients.rows.targets())
         recount = self._keeps_group_step and not self._group_steps.are_current(self.param_groups)
         if self._plan is None or recount or not self._plan.holds(plan_key, self.state):
             self._plan = None
@@ -401,7 +401,9 @@ class FusedOptimizer(Optimizer):
 
     def _spread_assigned_steps(self, update: Update) -> None:
         assigned, present = self._assigned_steps(), set(update.grads.present())
-        for row, (param, group) in enumerate(zip(self._gradients.params, self._gradients.groups)):
+        for row, (param, group) in enumerate(
+            zip(self._gradients.rows.params, self._gradients.rows.groups)
+        ):
             if group in assigned and (row in present or self.state.get(param)):
                 self.state[param]["step"] = assigned[group]
 
@@ -424,7 +426,8 @@ class FusedOptimizer(Optimizer):
         """Leaves `.grad` unscaled after `GradScaler.step`, as torch's optimizers do."""
         grad_scale = getattr(self, "grad_scale", None)
         if grad_scale is not None:
-            self._gradients.multiply(grad_scale.reciprocal().reshape(()))
+            self._gradients.own.settle()
+            self._gradients.own.multiply(grad_scale.reciprocal().reshape(()))
 
 
 def is_sharded(optimizer: Optimizer) -> bool:
@@ -432,15 +435,14 @@ def is_sharded(optimizer: Optimizer) -> bool:
 
 
 def runs_on_engine(optimizer: Optimizer) -> bool:
-    """False too for a subclass whose `step` does more than call ours, since it may read `.grad`."""
-    if is_sharded(optimizer):  # it has no `.grad` to read
-        return True
-    return steps_on_engine(type(optimizer))
+    """False too for a subclass with a `step` of its own, all of which an overflow must skip."""
+    return is_sharded(optimizer) or steps_on_engine(type(optimizer))
 
 
-def steps_on_engine(kind: type) -> bool:
-    is_fused: bool = issubclass(kind, FusedOptimizer)
-    return is_fused and _overrides.only_calls(FusedOptimizer, kind, cast(Any, kind).step)
+def steps_on_engine(kind: Any) -> bool:
+    """torch wraps each class's `step` in its hooks."""
+    ours = inspect.unwrap(FusedOptimizer.step)
+    return issubclass(kind, FusedOptimizer) and inspect.unwrap(kind.step) is ours
 
 
 def _without_blanks(state: dict[Any, Any]) -> dict[Any, Any]:
@@ -450,14 +452,6 @@ def _without_blanks(state: dict[Any, Any]) -> dict[Any, Any]:
         return {name: x for name, x in entry.items() if not (isinstance(x, dict) and not x)}
 
     return {key: cleaned(x) if isinstance(x, dict) else x for key, x in state.items()}
-
-
-def _asked_by_lightning() -> bool:
-    """Whether Lightning reads the calling property, perhaps through wrappers' `__getattr__`."""
-    frame = sys._getframe(2)
-    while frame.f_back and frame.f_code.co_name in ("__getattr__", "_step_supports_amp_scaling"):
-        frame = frame.f_back
-    return frame.f_code.co_name == "_optimizer_handles_unscaling"
 
 
 def _refuse_retired(name: str, value: object) -> None:

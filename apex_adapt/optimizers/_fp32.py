@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ..dispatch._shards import is_distributed
-from ..dispatch.formats import FORMATS
-from ..gradients._masters import Masters, link_of, publish
+from ..dispatch.formats import of_codes
+from ..weights._master import OnHost, Separate, master_of, separate_of
 from . import _state
 from ._checkpoint import STORAGE
 from ._state import MASTERS, REMAINDERS
@@ -41,10 +41,9 @@ class Index:
 
 
 def read(weight: Tensor, entry: Mapping[str, Any]) -> Tensor:
-    link = link_of(weight)
-    if link is not None:
-        Masters([link]).adopt_weights()
-        weight = link.master
+    master = master_of(weight)
+    if isinstance(master, (Separate, OnHost)):
+        return master.read().clone()
     # The low bits of a weight that has been resized since no longer belong to it.
     fitting = {
         key: entry[key] for key in MASTERS if key in entry and entry[key].shape == weight.shape
@@ -55,15 +54,15 @@ def read(weight: Tensor, entry: Mapping[str, Any]) -> Tensor:
 @torch.inference_mode(False)
 @torch.no_grad()
 def write(optimizer: FusedOptimizer, weight: Tensor, value: Tensor) -> None:
-    param, link, groups = weight, link_of(weight), optimizer.param_groups
-    group = optimizer._index.find(groups, weight if link is None else link.master)
-    if group is not None and link is not None:
-        param = link.master
+    param, master, groups = weight, separate_of(weight), optimizer.param_groups
+    group = optimizer._index.find(groups, weight if master is None else master.param)
+    if group is not None and master is not None:
+        param = master.param
     group = group or optimizer._index.find(groups, weight)
     if group is None:
         raise ValueError(f"this weight is in none of the {type(optimizer).__name__}'s groups")
     form = form_of(optimizer.storage, param)
-    if form.remainder is not None and link is None:
+    if form.remainder is not None and master is None:
         entry = optimizer.state[param]
         if param.requires_grad:  # a distributed checkpoint loads only what a nonempty state has
             entry.setdefault("step", 0)
@@ -74,14 +73,22 @@ def write(optimizer: FusedOptimizer, weight: Tensor, value: Tensor) -> None:
         return
     for key in REMAINDERS.values():
         optimizer.state.get(param, {}).pop(key, None)
-    if link is not None:
-        Masters([link]).adopt_weights()
-        link.master.copy_(value)
-        publish([link])
+    if master is not None:
+        master.write(value)
         return
     param.copy_(value)
     if optimizer._has_fp32_master(param):
         _state.master_of(param, optimizer.state[param]).copy_(value)
+
+
+@torch.inference_mode(False)
+def remainder_of(optimizer: FusedOptimizer, weight: Tensor) -> Tensor | None:
+    form = form_of(optimizer.storage, weight)
+    if form.remainder is None:
+        return None
+    entry = optimizer.state[weight]
+    _state.master_in_form(entry, weight, form, create=True)
+    return entry[REMAINDERS[weight.dtype]]
 
 
 def model_state_dict(model: nn.Module, state: Mapping[Tensor, Any]) -> dict[str, Any]:
@@ -126,7 +133,7 @@ def _wide_slot(entry: Mapping[str, Any], name: str) -> Any:
     like = stored.codes
     if not is_distributed(like):
         like = torch.empty((), dtype=like.dtype, device="cpu").expand(like.shape)
-    format = FORMATS[full_precision(like.dtype)]
+    format = of_codes(full_precision(like.dtype))
     return _state.in_form(stored, like, form_of(None, like), format, copy=True).codes
 
 

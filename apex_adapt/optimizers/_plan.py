@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Dict, Mapping, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
+from ..dispatch import _split_model
 from ..dispatch._column import ABSENT, Column, SharedVersion
 from ..dispatch._router import Router, RuleRouter
 from ..dispatch._runtime import Runtime, home_device
@@ -62,14 +63,14 @@ class Plan:
         shared_version: SharedVersion,
     ) -> None:
         gradients, state = optimizer._gradients, optimizer.state
-        params = gradients.params
+        params = gradients.rows.params
         self._key = plan_key
         require_memory(params[row] for row in rows)
         forms = {row: optimizer._form(row, params[row]) for row in rows}
         places = {row: form.place for row, form in forms.items() if form.place is not None}
         plan_key.runtime.storage_notes.update(form.note for form in forms.values() if form.note)
-        self._parts = _parts(plan_key.rules, gradients.groups, places, home_device(params))
-        widths = [plan_key.rules[group].rule.sums for group in gradients.groups]
+        self._parts = _parts(plan_key.rules, gradients.rows.groups, places, home_device(params))
+        widths = [plan_key.rules[group].rule.sums for group in gradients.rows.groups]
 
         keys = _prepare_state(optimizer, plan_key, forms)
         self._state: dict[str, Column] = {}
@@ -85,9 +86,10 @@ class Plan:
             self._columns.update(_behind_masters(self._columns.pop(MASTER), plan_key.targets))
 
         self._sums = _PerParameter(params, max(widths, default=0))
+        spreads = {**rows_by_spread(params), **_split_model.cut_rows(gradients.store.weights)}
         self._spreads = [
             (spread, torch.tensor(members, device=params[members[0]].device))
-            for spread, members in (rows_by_spread(params) if any(widths) else {}).items()
+            for spread, members in (spreads if any(widths) else {}).items()
             if spread
         ]
         if any(widths):
@@ -204,7 +206,7 @@ def _prepare_state(
     keys: dict[str, dict[int, str]] = defaultdict(dict, step={})
     rows_with: dict[str, list[int]] = defaultdict(list)
     for row, form in forms.items():
-        param, group = gradients.params[row], gradients.groups[row]
+        param, group = gradients.rows.params[row], gradients.rows.groups[row]
         rule, slots, _ = plan_key.rules[group]
         if param in optimizer.state and (form.place is None or param.dtype not in REMAINDERS):
             keeps_master = optimizer._has_fp32_master(param)
@@ -235,7 +237,10 @@ def _prepare_state(
     for slot, rows in rows_with.items():
         buffers = None if optimizer.storage is not None else gradients.state_buffers(slot)
         for row in rows:
-            param, rule = gradients.params[row], plan_key.rules[gradients.groups[row]].rule
+            param, rule = (
+                gradients.rows.params[row],
+                plan_key.rules[gradients.rows.groups[row]].rule,
+            )
             entry, view = optimizer.state[param], ABSENT if buffers is None else buffers.views[row]
             _state.fill(entry, param, forms[row], rule, slot, view)
             if slot in entry:

@@ -8,16 +8,15 @@ from weakref import ref
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..dispatch._column import Column
+from ..dispatch._column import ABSENT, Column
 from ..dispatch._router import Router
 from ..dispatch._walk import same_objects
 from ..gradients._gradients import live_gradients
-from ..gradients._masters import Masters, link_of, links_of
+from ..weights._master import separate_of
+from ..weights._masters import Masters
 from ._engine import FusedOptimizer
 from ._fp32 import read
-from ._state import MASTER, REMAINDERS, full_value
-
-_DECODED_AT_ONCE = 1 << 22  # elements
+from ._state import MASTER, REMAINDERS
 
 
 class Trainers:
@@ -25,7 +24,8 @@ class Trainers:
 
     def __init__(self, weights: list[Tensor]) -> None:
         self._weights, self._situation = weights, _situation()
-        ids = {*map(id, weights), *(id(link.master) for link in links_of(weights))}
+        masters = list(filter(None, map(separate_of, weights)))
+        ids = {*map(id, weights), *(id(master.param) for master in masters)}
         found = {
             optimizer: gradients.overflow
             for optimizer, gradients in live_gradients()
@@ -38,7 +38,7 @@ class Trainers:
         self._values = list(map(_master, weights, self._entries))
         rows = list(enumerate(zip(weights, self._entries)))
         self._split = {row for row, (x, entry) in rows if REMAINDERS.get(x.dtype) in entry}
-        self._amps = Masters(links_of(weights))
+        self._amps = Masters(masters)
         self._own = [(entry[MASTER], x) for _, (x, entry) in rows if MASTER in entry]
         self._adopt = Router("adopt_weights")
 
@@ -52,22 +52,13 @@ class Trainers:
         """The flag of each one's latest step. A later step has a new tensor."""
         return [each.last_skip for each in self._overflows if each.last_skip is not None]
 
-    def values(self) -> Iterator[tuple[slice, Column]]:
-        """Yields consecutive rows of the weights, with the most precise values that they have."""
+    def columns(self) -> dict[str, Column]:
+        """The most precise tensor of each weight, as "param", and any "remainder" beside it."""
         self._adopt_writes()
-        if not self._split:
-            yield slice(None), Column.of(self._values)
-            return
-        batch: list[Tensor] = []
-        decoded = 0
-        for row, value in enumerate(self._values):
-            if row in self._split:
-                value = full_value(self._entries[row], value)
-                decoded += value.numel()
-            batch.append(value)
-            if decoded >= _DECODED_AT_ONCE or row + 1 == len(self._values):
-                yield slice(row + 1 - len(batch), row + 1), Column.of(batch)
-                batch, decoded = [], 0
+        columns, remainders = {"param": Column.of(self._values)}, self.remainders()
+        if remainders:
+            columns["remainder"] = Column.of(remainders.get(x, ABSENT) for x in self._weights)
+        return columns
 
     def current_values(self) -> Iterator[Tensor]:
         """A copy of each of those, which has also followed any write to the weight."""
@@ -80,7 +71,7 @@ class Trainers:
 
     def _adopt_writes(self) -> None:
         """The script may have written to the weights since the step, as a clamp does."""
-        if self._amps.links:
+        if self._amps.records:
             self._amps.adopt_weights()
         if self._own:
             masters, weights = map(Column.of, zip(*self._own))
@@ -93,7 +84,7 @@ def _situation() -> list[object]:
     situation: list[object] = []
     for optimizer, gradients in live_gradients():
         plan = optimizer._plan if isinstance(optimizer, FusedOptimizer) else None
-        situation += ref(gradients), id(gradients.params), plan and ref(plan)
+        situation += ref(gradients), id(gradients.rows), plan and ref(plan)
     return situation
 
 
@@ -104,5 +95,5 @@ def _entry(weight: Tensor, keepers: Sequence[FusedOptimizer]) -> Mapping[str, An
 
 
 def _master(weight: Tensor, entry: Mapping[str, Any]) -> Tensor:
-    link = link_of(weight)
-    return link.master if link else entry.get(MASTER, weight)
+    master = separate_of(weight)
+    return master.param if master else entry.get(MASTER, weight)

@@ -179,6 +179,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             if index == 0:
                 self.reducer.prepare_for_backward([])
             for row in self._buckets[index]:
+                _ = self._params[row].grad  # amp then adds what earlier blocks have left unsent.
                 self.reducer._autograd_hook(row)
 
     def _finish(self) -> None:
@@ -187,8 +188,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             return
         present = [param.grad is not None for param in self._params]
         for param in self._sparse:
-            if param.grad is None:
-                param.grad = param.new_zeros(1, *param.shape[1:]).expand_as(param).to_sparse(1)
+            if param._grad is None:
+                param._grad = param.new_zeros(1, *param.shape[1:]).expand_as(param).to_sparse(1)
         self._send(self._schedule.finish())
         idle = [
             param for param, used in zip(self._params, self._used_anywhere(present)) if not used
@@ -196,7 +197,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
         def drop_zeros() -> None:
             for param in idle:
-                param.grad = None
+                param._grad = None
 
         after_backward(drop_zeros)  # the reducer hands out its results in a callback too
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from ..combine._ranks import Group, require_group
 from ..optimizers import FusedAdam, FusedLAMB, FusedOptimizer, Storage
 from ..optimizers._engine import steps_on_engine
+from ..reduce._shards import Sharding
 from ._sharded import ShardedOptimizer
-from ._shards import Sharding
 
 _SYNC_DTYPES = (None, torch.float32, torch.float16, torch.bfloat16)
 

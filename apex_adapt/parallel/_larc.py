@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from ..amp import disable_casts
 from ..amp._optimizer import gradients_of
-from ..optimizers._engine import FusedOptimizer, is_sharded
+from ..optimizers._engine import is_sharded
 
 
 class LARC(Optimizer):
@@ -85,10 +85,8 @@ class LARC(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        fused = isinstance(self.optim, FusedOptimizer)
-        gradients = self._gradients if fused else gradients_of(self.optim)
-        if gradients is not None:
-            gradients.apply_pending()
+        if gradients := gradients_of(self.optim):
+            gradients.flush()
         with torch.no_grad(), disable_casts():
             for group in self.param_groups:
                 self._adapt(group)

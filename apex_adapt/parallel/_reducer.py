@@ -8,10 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..amp._ddp import broadcast_weights, note_manual_averaging
 from ..combine._ranks import UsedParameters, call_flat, require_group, require_same, talking
 from ..dispatch._runtime import home_device
-from ..gradients._owners import owners_of
+from ..reduce._torch_ddp import broadcast_weights, note_manual_averaging
 
 
 def flat_dist_call(
@@ -57,31 +56,18 @@ class Reducer:
 
 def _grads(weights: list[Tensor]) -> list[Tensor]:
     """Those that any rank has. One that only the others have starts as zero here."""
-    holders = _holders_of_grads(weights)
-    used = UsedParameters(len(holders), home_device(holders))([x.grad is not None for x in holders])
+    used = UsedParameters(len(weights), home_device(weights))([x.grad is not None for x in weights])
     grads = []
-    for holder in (holder for holder, is_used in zip(holders, used) if is_used):
-        if holder.grad is None:
-            holder.grad = torch.zeros_like(holder)
-        if holder.grad.is_sparse:
+    for weight in (weight for weight, is_used in zip(weights, used) if is_used):
+        if weight.grad is None:
+            weight.grad = torch.zeros_like(weight)
+        if weight.grad.is_sparse:
             raise RuntimeError(
                 "Reducer cannot average a sparse gradient. Use a dense one, as by sparse=False. "
                 "Over gloo alone, DistributedDataParallel can average it."
             )
-        grads.append(holder.grad)
+        grads.append(weight.grad)
     return grads
-
-
-def _holders_of_grads(weights: list[Tensor]) -> list[Tensor]:
-    """For each weight, the tensor whose `.grad` a step would go by: itself, or its master."""
-    holders = {id(weight): weight for weight in weights}
-    owners: Iterable[Any] = dict.fromkeys(x for weight in weights for x in owners_of(weight))
-    for gradients in owners:
-        if gradients.is_complete and not gradients.reducer.is_sharded:
-            gradients.apply_pending()
-            rows = gradients.buffers.rows
-            holders.update(zip(map(id, rows.weights), rows.params))
-    return [holders[id(weight)] for weight in weights]
 
 
 def _leaves(nest: Any) -> Iterator[Tensor]:

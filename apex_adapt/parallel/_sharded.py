@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..amp._ddp import broadcast_weights
 from ..combine._ranks import require_group, talking
+from ..dispatch import _split_model
 from ..dispatch._router import Scale
 from ..dispatch._runtime import home_device
 from ..dispatch._shards import join_norms
@@ -25,9 +25,11 @@ from ..gradients._overflow import share_flag
 from ..optimizers._engine import FusedOptimizer
 from ..optimizers._state import MASTER, MASTERS, REMAINDERS, master_of, write_weight
 from ..optimizers._storage import Form
+from ..reduce._exchange import Exchange
+from ..reduce._shards import Sharding, Shards
+from ..reduce._torch_ddp import broadcast_weights
+from ..weights._weight import make_weight
 from . import _sharded_state
-from ._exchange import Exchange
-from ._shards import Sharding, Shards
 
 
 class ShardedOptimizer(FusedOptimizer):
@@ -112,11 +114,11 @@ class ShardedOptimizer(FusedOptimizer):
                 )
             inv_scale = grad_scaler._get_scale_async().reciprocal()
         assert inv_scale is not None
-        grads = self._gradients.apply_pending()
+        grads = self._gradients.settled()
         device = home_device(self.parameters())
         found_inf = vars(self).setdefault("found_inf", torch.zeros((), device=device))
         self._unscale(inv_scale.float().reshape(()), found_inf, x=grads)
-        share_flag(found_inf, [self._exchange.sharding.everyone])
+        share_flag(found_inf, [self._exchange.sharding.everyone, *_split_model.flag_groups()])
         if grad_scaler is not None:
             self._unscaled_for, record["found_inf_per_device"] = grad_scaler, {device: found_inf}
 
@@ -166,7 +168,6 @@ class ShardedOptimizer(FusedOptimizer):
         super()._start_engine()
         self._unscale = Scale()
         if hasattr(self, "_exchange"):
-            self._exchange.follows_backward = True
             self._gradients = Gradients(self, reducer=self._exchange)
 
     def _join_sums(self, sums: Tensor) -> None:
@@ -202,6 +203,13 @@ class ShardedOptimizer(FusedOptimizer):
         ]
         joined = _sharded_state.join(shards, entries, keep=True, only=MASTERS)
         return {shards.weights[row]: entry for row, entry in joined.items()}
+
+    def _adopt_master(self, weight: Tensor, value: Tensor) -> None:
+        """A piece that was cut before the weight was cast has its master already."""
+        shards = self._exchange.shards
+        pieces = (piece for x, piece in zip(shards.weights, shards.pieces) if x is weight)
+        if all(self.state.get(piece, {}).keys().isdisjoint(MASTERS) for piece in pieces):
+            self._write_weight(weight, value)
 
     @torch.no_grad()
     def _write_weight(self, weight: Tensor, value: Tensor) -> None:
@@ -245,6 +253,8 @@ class ShardedOptimizer(FusedOptimizer):
     def _lay_out(self, weights: list[Tensor], live: set[int], old: Shards | None) -> None:
         units = {row: _sharded_state.unit_of(self.storage, weights[row]) for row in live}
         new = Shards(weights, live, self._exchange.sharding, units)
+        for weight in weights:
+            make_weight(weight).is_sharded = True
         rules = [self.rule_for(group) for group in self.param_groups for _ in group["params"]]
         rows = {id(weights[row]): row for row in live}
         known = set(map(id, old.weights)) if old else set()

@@ -14,13 +14,13 @@ from ..dispatch.rules import Rule
 from ..optimizers import _state
 from ..optimizers._state import MASTERS, SCALES, Entry, Stored
 from ..optimizers._storage import Form, Storage, form_of
-from ._shards import Shards
+from ..reduce._shards import Shards
 
 
 def unit_of(storage: Storage | None, weight: Tensor) -> int:
     """A weight may be cut only at multiples of this many elements."""
     form = form_of(storage, weight)
-    return form.width if form.moment_bits == 8 else 1
+    return form.width if form.has_scales else 1
 
 
 def form_of_piece(storage: Storage | None, shards: Shards, row: int) -> Form:

@@ -14,10 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
+from ..weights import Weight
 from ._records import FORWARD, NO_MODULE
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_PLAIN = (Tensor, nn.Parameter)
+_PLAIN = (Tensor, nn.Parameter, Weight)
 
 
 class Site(NamedTuple):
@@ -90,7 +91,7 @@ class Ledger:
 
     def value_of(self, x: Tensor) -> Value:
         storage = x.untyped_storage()
-        is_weight = type(x) is nn.Parameter or type(x._base) is nn.Parameter
+        is_weight = isinstance(x, nn.Parameter) or isinstance(x._base, nn.Parameter)
         value = None if is_weight else self._made.get(storage)
         if value is not None and value in self._expected:
             return self.measure(x, Value(x.dtype, value.op, value.site, value.inputs))

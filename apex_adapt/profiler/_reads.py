@@ -10,12 +10,12 @@ import os
 import runpy
 import sys
 import traceback
-from contextlib import contextmanager
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, ContextManager, Iterator
 
 import torch
 
 from .. import _torch
+from ..dispatch import _patches
 from . import _marks
 from ._costs import READS
 
@@ -26,16 +26,9 @@ _NOT_THE_USERS = (
 )
 
 
-@contextmanager
-def marked() -> Iterator[None]:
-    library = torch.library.Library("aten", "IMPL")
-    try:
-        for name in READS:
-            op = getattr(torch.ops.aten, name).default
-            library.impl(op, _kernel(op), "BackendSelect", with_keyset=True)
-        yield
-    finally:
-        library._destroy()
+def marked() -> ContextManager[None]:
+    ops = (getattr(torch.ops.aten, name).default for name in READS)
+    return _patches.marked_reads({op: _kernel(op) for op in ops})
 
 
 def callers() -> Iterator[str]:

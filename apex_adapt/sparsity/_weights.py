@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..gradients._masters import Masters, link_of, publish
 from ..optimizers._fp32 import without_codes
 from ..optimizers._state import MASTER
+from ..weights._master import InOptimizer, Master, master_of, separates_of, weights_of
+from ..weights._masters import Masters
 
 
 @torch.no_grad()
 def read(weight: Tensor, optimizers: Sequence[Optimizer]) -> Tensor:
     """It may be the weight itself, or its master, so it is not to be written to."""
-    if link := link_of(weight):
-        Masters([link]).adopt_weights()
-        return link.master.detach()
+    if master := _amps_master(weight):
+        return master.read()
     masters = _own_masters(weight, optimizers)
     if masters:
         return masters[0].where(masters[0].to(weight.dtype) == weight, weight)
@@ -27,10 +27,8 @@ def read(weight: Tensor, optimizers: Sequence[Optimizer]) -> Tensor:
 
 @torch.no_grad()
 def write(weight: Tensor, values: Tensor, optimizers: Sequence[Optimizer]) -> None:
-    if link := link_of(weight):
-        Masters([link]).adopt_weights()
-        link.master.copy_(values)
-        publish([link])
+    if master := _amps_master(weight):
+        master.write(values)
         return
     for tensor in (weight, *_own_masters(weight, optimizers)):
         tensor.copy_(values)
@@ -39,10 +37,9 @@ def write(weight: Tensor, values: Tensor, optimizers: Sequence[Optimizer]) -> No
 @torch.no_grad()
 def apply_masks(weights: Sequence[Tensor], masks: Sequence[Tensor], optimizer: Optimizer) -> None:
     """Masks the masters too, as one that rounds to zero would not show its weight's change."""
-    mastered = {link: mask for link, mask in zip(map(link_of, weights), masks) if link}
-    if mastered:
-        for master, mask in zip(Masters(list(mastered)).values().tensors, mastered.values()):
-            master.mul_(mask)
+    masters, by_weight = Masters(separates_of(weights)), dict(zip(weights, masks))
+    for weight, values in zip(masters.weights, masters.values().tensors):
+        values.mul_(by_weight[weight])
     for weight, mask in zip(weights, masks):
         for tensor in (weight, *_own_masters(weight, [optimizer])):
             tensor.mul_(mask)
@@ -56,17 +53,18 @@ def edit_state(optimizer: Optimizer, edit: Callable[[Tensor, dict[str, Any]], An
     keys = (key for group in saved["param_groups"] for key in group["params"])
     params = (param for group in optimizer.param_groups for param in group["params"])
     edited = {
-        key: edit(_weight_of(param), without_codes(saved["state"][key]))
-        for key, param in zip(keys, params)
+        key: edit(weight, without_codes(saved["state"][key]))
+        for key, weight in zip(keys, weights_of(params))
         if key in saved["state"]
     }
     state = {key: entry for key, entry in edited.items() if entry is not None}
     optimizer.load_state_dict({**saved, "state": state})
 
 
-def _weight_of(param: Tensor) -> Any:
-    link = link_of(param)
-    return link.weight() if link else param
+def _amps_master(weight: Tensor) -> Master | None:
+    """A remainder goes with the rest of its optimizer's state."""
+    master = master_of(weight)
+    return None if isinstance(master, InOptimizer) else master
 
 
 def _own_masters(weight: Tensor, optimizers: Sequence[Optimizer]) -> list[Tensor]:

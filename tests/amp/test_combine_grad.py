@@ -55,10 +55,10 @@ def test_results_are_the_same_bit_for_bit(opt_level, name):
     assert buffers_by_dtype(amp.master_params(after_backward(opt_level, name)[1])) == [1]
 
 
-@pytest.mark.parametrize(("opt_level", "expected"), [("O1", [1]), ("O2", [1, 1])])
-def test_deferred_gradients_are_combined_too(opt_level, expected):
+@pytest.mark.parametrize("opt_level", ["O1", "O2"])
+def test_deferred_gradients_are_combined_too(opt_level):
     model, _ = after_backward(opt_level, defer_unscale=True)
-    assert buffers_by_dtype(model.parameters()) == expected
+    assert buffers_by_dtype(model.parameters()) == [1]
 
 
 @pytest.mark.parametrize("defer", [False, True])
@@ -88,7 +88,7 @@ def test_the_getters_alias_the_real_tensors(opt_level, defer):
     assert of_model[-1].data_ptr() == grads[-1].data_ptr()
     if opt_level == "O2":
         assert_identical(of_model[0].float() / 128, grads[0])
-        assert is_combined_tensor_valid(of_model[0], [model[0].weight.grad])
+        assert is_combined_tensor_valid(grads[0], [model[0].weight.grad])
         assert optimizer.get_model_combined_params()[0] is None
     optimizer.step()
     optimizer.zero_grad()
@@ -120,13 +120,22 @@ def test_the_getters_say_why_nothing_is_combined():
             assert Twins(combine_grad=combine_grad).optimizer.get_model_combined_grads() == []
 
 
-def test_clipping_the_model_is_refused_only_with_masters():
-    _, optimizer = after_backward("O1", "AdamW")
+@pytest.mark.parametrize("name", ["AdamW", "FusedAdam"])
+@pytest.mark.parametrize("opt_level", ["O1", "O2"])
+def test_clipping_the_model_clips_what_the_optimizer_reads(opt_level, name):
+    _, optimizer = after_backward(opt_level, name)
     optimizer.clip_model_grad_norm_fused(0.1)
-    torch.testing.assert_close(optimizer.get_model_combined_grads()[0].norm(), torch.tensor(0.1))
-    _, optimizer = after_backward("O2")
-    with pytest.raises(RuntimeError, match="clip_optimizer_grad_norm_fused"):
-        optimizer.clip_model_grad_norm_fused(0.1)
+    norm = torch.cat(optimizer.get_optimizer_combined_grads()).norm()
+    torch.testing.assert_close(norm, torch.tensor(0.1))
+
+
+@pytest.mark.parametrize("opt_level", ["O1", "O2"])
+def test_buffers_that_a_script_keeps_hold_the_true_gradients_of_later_steps(opt_level):
+    twins = Twins(opt_level=opt_level, combine_grad=True)
+    twins.backward(0)
+    flat = twins.optimizer.get_optimizer_combined_grads()[0]
+    twins.iterate(1)
+    assert flat.sum() == sum(param.grad.sum() for param in twins.plain.parameters())
 
 
 @pytest.mark.parametrize("kind", ["grad", "param"])

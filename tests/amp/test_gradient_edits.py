@@ -115,87 +115,114 @@ def test_clips_compose_with_each_other_and_with_more_backward(opt_level, name, d
     twins.check()
 
 
+def assert_true_gradients(twins):
+    masters = amp.master_params(twins.optimizer)
+    for weight, master, plain in zip(twins.model.parameters(), masters, twins.plain.parameters()):
+        assert weight.grad is master.grad
+        torch.testing.assert_close(weight.grad, plain.grad)
+
+
 @levels
-@pytest.mark.parametrize("name", ["FusedSGD", "AdamW"])
-def test_only_a_fused_optimizer_leaves_its_clip_pending(opt_level, name):
-    twins = Twins(name, opt_level=opt_level)
+@setups
+def test_a_read_after_the_fused_clip_finds_clipped_gradients(opt_level, name, defer):
+    twins = Twins(name, opt_level=opt_level, defer_unscale=defer)
     twins.backward(0)
     twins.clip(0.5)
-    expected = twins.model.coefficients(0)[0] if name == "FusedSGD" else twins.plain.weights[0].grad
-    torch.testing.assert_close(next(amp.master_params(twins.optimizer)).grad, expected)
+    assert_true_gradients(twins)
 
 
 @levels
-def test_an_edit_after_a_pending_clip_is_refused(opt_level):
-    twins = Twins("FusedSGD", opt_level=opt_level)
-    twins.backward(0)
-    twins.optimizer.clip_optimizer_grad_norm_fused(0.5)
-    next(amp.master_params(twins.optimizer)).grad.add_(1)
-    with pytest.raises(RuntimeError, match="Clip after the last change"):
-        twins.optimizer.step()
-    twins.plain.weights[0].grad.add_(1)
-    twins.clip(0.5)
-    twins.step()
-    twins.check()
-
-
-@levels
+@setups
+@pytest.mark.parametrize("clips_first", [False, True])
 @pytest.mark.parametrize(
     "edit",
     [
         lambda model: nn.utils.clip_grad_norm_(model.parameters(), 1.0),
-        lambda model: setattr(model.weights[0], "grad", model.weights[0].grad * 2),
-        lambda model: setattr(model.weights[0].grad, "data", model.weights[0].grad * 2),
+        lambda model: model.weights[0].grad.data.clamp_(-0.01, 0.01),
+        lambda model: setattr(model.weights[0], "grad", model.weights[0].grad + 2),
+        lambda model: setattr(model.weights[0].grad, "data", model.weights[0].grad + 2),
+        lambda model: model(5).backward(),
     ],
 )
-def test_defer_unscale_refuses_an_edit_of_scaled_gradients(opt_level, edit, combine_grad):
-    twins = Twins(opt_level=opt_level, defer_unscale=True, combine_grad=combine_grad)
-    backward(twins.model(0), twins.optimizer)
-    assert torch.equal(twins.model.weights[0].grad.float(), twins.model.coefficients(0)[0] * 128)
-    edit(twins.model)
-    with pytest.raises(RuntimeError, match="defer_unscale"):
-        twins.optimizer.step()
-    twins.iterate(1)
-    twins.check()
-
-
-def test_fused_sgd_can_do_without_master_gradients():
-    model = Dot()
-    optimizer = optimizers.FusedSGD(model.parameters(), lr=1.0, materialize_master_grads=False)
-    initialize(model, optimizer, opt_level="O2")
-    expected = model.state_dict()["weights.0"] - model.coefficients(0)[0]
-    backward(model(0), optimizer)
-    assert optimizer.param_groups[0]["params"][0].grad is None
-    optimizer.step()
-    torch.testing.assert_close(model.state_dict()["weights.0"], expected)
-
-
-def test_clipping_the_scaled_model_gradients_at_o2_warns():
-    twins = Twins(opt_level="O2")
+def test_edits_of_the_models_gradients_count(opt_level, name, defer, clips_first, edit):
+    twins = Twins(name, opt_level=opt_level, defer_unscale=defer)
     twins.backward(0)
-    nn.utils.clip_grad_norm_(twins.model.parameters(), 1.0)
-    with pytest.warns(UserWarning, match=r"no effect on the update.*master_params"):
-        twins.step()
-    twins.check()
-
-
-def test_gradients_of_unknown_scale_are_discarded_with_a_warning():
-    twins = Twins(opt_level="O2")
-    twins.model(5).backward()
-    with pytest.warns(UserWarning, match="discarded"):
-        twins.backward(0)
+    if clips_first:
+        twins.clip(0.5)
+    edit(twins.model), edit(twins.plain)
     twins.step()
     twins.check()
 
 
 @levels
 @setups
-def test_cleared_gradients_are_freed_by_the_next_forward(opt_level, name, defer):
+def test_a_plain_backward_before_a_block_counts(opt_level, name, defer):
+    twins = Twins(name, opt_level=opt_level, defer_unscale=defer)
+    twins.model(5).backward(), twins.plain(5).backward()
+    twins.backward(0)
+    assert_true_gradients(twins)
+
+
+@levels
+@setups
+def test_a_gradient_that_a_script_keeps_stays_as_it_was(opt_level, name, defer):
+    twins = Twins(name, opt_level=opt_level, defer_unscale=defer)
+    twins.backward(0)
+    kept = twins.model.weights[0].grad
+    twins.iterate(1)
+    assert torch.equal(kept, twins.model.coefficients(0)[0])
+
+
+@levels
+@setups
+def test_a_gradient_that_is_zeroed_in_place_stays_the_same_tensor(opt_level, name, defer):
+    twins = Twins(name, opt_level=opt_level, defer_unscale=defer)
+    twins.backward(0)
+    kept = twins.model.weights[0].grad
+    twins.zero_grad(set_to_none=False)
+    twins.backward(1)
+    assert torch.equal(kept, twins.model.coefficients(1)[0])
+
+
+@pytest.mark.parametrize("clears", ["optimizer", "model", "each"])
+def test_gradients_that_nobody_reads_are_never_widened(clears):
+    twins = Twins(opt_level="O2")
+    twins.iterate(0)
+    twins.zero_grad()
+    loss = twins.model(1)
+    with amp.scale_loss(loss, twins.optimizer) as scaled:
+        scaled.backward()
+    with torch.profiler.profile(profile_memory=True) as trace:
+        twins.optimizer.clip_optimizer_grad_norm_fused(1.0)
+        twins.optimizer.step()
+        for param in twins.model.parameters() if clears == "each" else ():
+            param.grad = None
+        getattr(twins, clears, twins.model).zero_grad()
+    assert max(event.self_cpu_memory_usage for event in trace.events()) < 33 * 4
+
+
+def test_gradients_outlive_their_optimizer():
+    model = Dot()
+    optimizer = optimizers.FusedSGD(model.parameters(), lr=1.0)
+    initialize(model, optimizer, opt_level="O2")
+    backward(model(0), optimizer)
+    del optimizer
+    torch.testing.assert_close([x.grad for x in model.parameters()], model.coefficients(0))
+
+
+def test_a_gradient_that_does_not_fit_is_refused():
+    twins = Twins(opt_level="O2")
+    with pytest.raises(RuntimeError, match=r"shape \(3,\).*shape \(70,\)"):
+        twins.model.weights[0].grad = torch.ones(3)
+
+
+@levels
+@setups
+def test_cleared_gradients_are_freed(opt_level, name, defer):
     twins = Twins(name, opt_level=opt_level, defer_unscale=defer)
     twins.iterate(0)
     storage = weakref.ref(twins.model.weights[0].grad.untyped_storage())
     twins.model.zero_grad()
-    twins.model(1)
     assert storage() is None
 
 

@@ -140,7 +140,7 @@ def test_a_write_to_a_state_dicts_entry_is_kept(write):
     twins.check()
 
 
-def test_writes_to_both_sides_compose_or_warn():
+def test_writes_to_both_sides_compose():
     twins = Twins(opt_level="O2")
     twins.iterate(0)
     twins.model.weights[0].data.fill_(2)
@@ -150,8 +150,58 @@ def test_writes_to_both_sides_compose_or_warn():
 
     twins.model.state_dict()["weights.0"][:3] = 1
     nn.init.zeros_(twins.model.weights[0][3:])
-    with pytest.warns(UserWarning, match="both written"):
-        twins.model(0)
+    twins.model(0)
+    assert twins.model.weights[0].tolist() == [1] * 3 + [0] * 67
+
+
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.data, lambda x: x.detach().view(-1)])
+@pytest.mark.parametrize("steps", [[], [0], [0, 1]])
+def test_writes_to_a_weight_and_to_an_entry_that_is_kept_both_count(view, steps):
+    twins = Twins(opt_level="O2")
+    held = [model.state_dict()["weights.0"] for model in (twins.model, twins.plain)]
+    twins.iterate(*steps)
+    for model, entry in zip((twins.model, twins.plain), held):
+        model.weights[0].data[0], view(entry)[1], model.weights[0].data[2] = 7, 9.001, 5
+    twins.iterate(2)
+    twins.check()
+
+
+def test_a_state_dict_that_is_kept_saves_and_copies_as_plain_tensors():
+    twins, file = Twins(opt_level="O2"), io.BytesIO()
+    held = twins.model.state_dict()
+    twins.iterate(0)
+    torch.save(held, file)
+    for twin in (torch.load(io.BytesIO(file.getvalue()), weights_only=True), copy.deepcopy(held)):
+        assert {type(entry) for entry in twin.values()} == {torch.Tensor}
+        torch.testing.assert_close(twin, twins.plain.state_dict())
+
+
+@pytest.mark.parametrize("through", ["entry", "kept entry", "master"])
+def test_a_write_reaches_a_compiled_model(through):
+    model = nn.Linear(2, 1)
+    optimizer = build("FusedAdam", model.parameters())
+    initialize(model, optimizer, opt_level="O2")
+    kept, compiled = model.state_dict(), torch.compile(model, backend="eager")
+    compiled(torch.zeros(2))
+    if through == "master":
+        optimizer.param_groups[0]["params"][1].data.fill_(5)
+    else:
+        (kept if through == "kept entry" else model.state_dict())["bias"].fill_(5)
+    assert compiled(torch.zeros(2)) == 5
+
+
+@pytest.mark.parametrize("kind", ["frozen", "no optimizer", "optimizer later"])
+def test_a_weight_without_an_optimizer_keeps_its_low_bits(kind):
+    model, original = Dot(), Dot().state_dict()
+    model.weights[0].requires_grad_(kind != "frozen")
+    initialize(model, build("AdamW", model.weights[1:]) if kind == "frozen" else [], opt_level="O2")
+    if kind == "optimizer later":
+        initialize(model, build("AdamW", model.parameters()), opt_level="O2")
+    assert_identical(model.state_dict(), original)
+    model(0)
+    amp.reset()
+    assert_identical(model.state_dict(), original)
+    assert {type(param) for param in model.parameters()} == {nn.Parameter}
 
 
 @names

@@ -267,8 +267,9 @@ def test_a_write_to_a_state_dicts_entry_reaches_every_reader(kind):
         assert read(model).tolist() == [5] * 3
 
 
-def test_the_fp32_entry_of_a_frozen_weight_is_freed_by_the_next_forward():
-    model, _optimizer = unmastered("frozen")
+def test_the_fp32_entry_of_a_weight_without_low_bits_is_freed_by_the_next_forward():
+    model = Dot().half()
+    initialize(model, opt_level="O2")
     storage = torch.multiprocessing.reductions.StorageWeakRef(
         model.state_dict()["weights.0"].untyped_storage()
     )

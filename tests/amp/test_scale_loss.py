@@ -3,6 +3,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from apex_adapt import amp
 from tests.training import (
@@ -84,12 +85,9 @@ def test_delayed_and_plain_blocks_mix_with_two_losses(opt_level, name, defer):
 
 
 @levels
-def test_a_step_on_delayed_gradients_is_refused(opt_level):
+def test_a_step_on_delayed_gradients_is_right(opt_level):
     twins = Twins(opt_level=opt_level)
     twins.backward(0, delay_unscale=True)
-    with pytest.raises(RuntimeError, match="still scaled"):
-        twins.optimizer.step()
-    twins.backward(1)
     twins.step()
     twins.check()
 
@@ -328,12 +326,30 @@ def test_a_parameter_of_two_optimizers_is_unscaled_once(
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
 
 
-def test_a_parameter_outside_the_block_keeps_a_scale_that_can_be_read():
-    model = Dot()
+@levels
+@pytest.mark.parametrize("owner", ["no one", "another optimizer"])
+@pytest.mark.parametrize("hidden", [False, True])
+def test_a_block_covers_every_parameter_that_its_loss_reaches(opt_level, owner, hidden):
+    model, foreign = Dot(), torch.nn.Parameter(torch.ones(()))
     optimizer = build("AdamW", model.weights[1:])
-    initialize(model, optimizer)
-    backward(model(0), optimizer)
-    assert_identical(model.weights[0].grad / amp.get_loss_scale(), model.coefficients(0)[0])
+    other = [] if owner == "no one" else [build("AdamW", model.weights[:1])]
+    initialize(model, [optimizer, *other], opt_level=opt_level)
+    for step in range(2):
+        start = torch.zeros((), requires_grad=True)
+        loss = checkpoint(lambda x, step=step: model(step) + x, start, use_reentrant=hidden)
+        backward(loss + 3 * foreign, optimizer)
+    assert_identical(model.weights[0].grad, model.coefficients(0)[0] + model.coefficients(1)[0])
+    assert (foreign.grad, start.grad) == (6, 128)  # An input's gradient stays scaled.
+
+
+def test_an_overflow_skips_an_optimizer_that_the_block_did_not_name():
+    model, foreign = Dot(), torch.nn.Parameter(torch.ones(()))
+    named, other = build("FusedAdam", model.weights[1:]), build("FusedAdam", model.weights[:1])
+    initialize(model, [named, other], opt_level="O2")
+    backward(model(0) + (model.weights[0].float().sum() + foreign) * INF, named)
+    other.step()
+    assert amp.last_step_skipped(other)
+    assert (amp.get_loss_scale(), foreign.grad) == (64, 0)
 
 
 @levels

@@ -121,7 +121,7 @@ def test_the_flags_follow_an_overflow(apex_amp):
         flags.append(
             (stash.params_have_scaled_gradients, stash.already_patched, scaler._has_overflow)
         )
-    assert flags == [(1, 0, 0), (0, 1, 1), (0, 0, 1), (0, 0, 0)]
+    assert flags == [(0, 0, 0), (0, 1, 1), (0, 0, 1), (0, 0, 0)]
 
 
 def test_the_scalers_limits_and_mode_can_be_assigned(apex_amp):

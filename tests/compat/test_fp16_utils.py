@@ -56,7 +56,7 @@ def test_fp16_optimizer_trains_the_masters_as_fp32_would(name, fp16_utils):
     pair.iterate(0, 1, 2)
     pair.check()
     assert pair.optimizer.loss_scale == 64
-    assert pair.model.weights[0].grad.equal(64 * pair.plain.weights[0].grad.half())
+    assert pair.model.weights[0].grad.equal(pair.plain.weights[0].grad)
 
 
 @pytest.mark.parametrize("each_time", [False, True])

@@ -85,16 +85,12 @@ def test_weights_loaded_after_initialize_are_trained(apex):
 
 
 @pytest.mark.parametrize("level", ["O1", "O2"])
-def test_clipping_the_models_parameters_works_at_o1_and_is_warned_of_at_o2(level, apex):
+def test_clipping_the_models_parameters_works(level, apex):
     twins = ZooTwins(apex, opt_level=level, combine_grad=True)
     twins.backward(0)
     apex.contrib.clip_grad.clip_grad_norm_(twins.model.parameters(), 0.5)
-    if level == "O1":
-        nn.utils.clip_grad_norm_(twins.plain.parameters(), 0.5)
-        twins.step()
-    else:
-        with pytest.warns(UserWarning, match="master_params"):
-            twins.step()
+    nn.utils.clip_grad_norm_(twins.plain.parameters(), 0.5)
+    twins.step()
     twins.check()
 
 

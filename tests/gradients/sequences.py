@@ -1,8 +1,7 @@
-"""Random sequences of user actions, each done both under amp and by an oracle in plain fp32 torch.
+"""Random sequences of a script's actions, each done both under amp and in plain fp32 torch.
 
-The oracle does what docs/amp.md promises, and leaves out an action that the docs refuse or leave
-open in the present state. The loss is linear and its gradients are multiples of 1/4, so both sides
-see the same gradients exactly.
+One function does an action to either side, and no action is ever left out. The loss is linear and
+its gradients are multiples of 1/4, so backward gives both sides the same numbers exactly.
 
     python -m tests.gradients.sequences FIRST LAST    # checks those seeds, and shrinks a failure
 """
@@ -15,22 +14,19 @@ import random
 import sys
 import tempfile
 import warnings
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import NamedTuple, Optional
+from typing import NamedTuple
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from apex_adapt import amp, optimizers
 
-COUNT = 6  # of parameters
+COUNT = 6  # of parameters. The last two start in no optimizer.
 NORMS = 2  # This one is a batch norm's, which O2 keeps in fp32.
-SHARED = 0  # With `shared`, both optimizers have this one.
 SLOPE = torch.tensor([1.0, 2, 3]) / 4
-FIRST_SCALE, WINDOW, TOP_SCALE = 64.0, 3, 256.0
-EXPECTED_WARNINGS = ("gradients are still inf or NaN", "nothing is combined")
 
 
 class Setup(NamedTuple):
@@ -39,79 +35,73 @@ class Setup(NamedTuple):
     combine: str
     backend: str
     rule: str
-    fused: bool
+    kind: str  # of optimizer: stock, fused or narrow
     defer: bool
-    optimizers: int
-    shared: bool
+    groups: list  # the indices of each optimizer's parameters
     losses: int
     scale: object
+    ranks: str = ""  # the scheme that averages
 
 
 class Action(NamedTuple):
     kind: str
     optimizer: int
     param: int
-    flag: bool  # chooses between two ways of doing it
+    way: int  # chooses among the ways of doing it
+    side: str  # whose parameters a script goes through
     slopes: dict  # a backward's gradient is SLOPE times this, by parameter
-    both: bool
+    names_all: bool
     loss_id: int
-    overflows: bool
-    delay_unscale: bool
-    delay_check: bool
-    raises: bool
+    delay: str
+    hidden: bool  # by reentrant checkpointing
     order: str  # of loading the model, optimizers and amp, and of `initialize`
 
 
 ODDS = dict(
-    **dict(block=30, step=22, zero_grad=9, model_zero_grad=7, plain_backward=5, drop_one=1.5),
-    **dict(fused_clip=5, torch_clip=3, edit=3, look=3, getters=2, closure=2, update_scale=0.5),
-    **dict(set_lr=1, add_group=2, freeze=3, write_weight=3, write_master=2, evaluate=2),
-    **dict(save=2, roll_back=1.5, resume=1, deepcopy=1),
+    **dict(block=30, step=20, zero_grad=7, model_zero_grad=7, plain_backward=7, drop_one=2),
+    **dict(fused_clip=5, torch_clip=4, edit=4, assign=2, look=4, getters=2, closure=2, overflow=3),
+    **dict(failed_block=1, set_lr=1, add_group=2, freeze=3, write_weight=3, write_master=3),
+    **dict(evaluate=2, save=2, roll_back=1.5, resume=1, deepcopy=1),
 )
+GROUPS = [[[0, 1, 2, 3]], [[0, 1, 2, 3]], [[0, 2], [1, 3]], [[0, 2], [0, 1, 3]]]
 
 
-def draw(seed, length=30):
+def draw(seed, length=30, odds=ODDS):
     rng = random.Random(seed)
-    fused, count = rng.random() < 0.65, rng.choice([1, 1, 2])
-    defer = fused and rng.random() < 0.5
+    level = rng.choice(["O0", "O1", "O1", "O2", "O2", "O2", "O2", "O3"])
+    kind = rng.choice(["stock", "fused", "fused", "narrow"])
     setup = Setup(
-        level=rng.choice(["O0", "O1", "O1", "O2", "O2", "O2", "O3"]),
+        level=level,
         half=rng.choice([torch.float16, torch.bfloat16]),
-        combine=rng.choice(["off", "gathered", "persistent"]),
+        combine=rng.choice(["off", "off", "gathered", "persistent"]),
         backend=rng.choice(["cpu", "reference"]),
         rule=rng.choice(["sgd", "sgd", "adam"]),
-        fused=fused,
-        defer=defer,
-        optimizers=count,
-        shared=count == 2 and not defer and rng.random() < 0.5,
+        kind=kind,
+        defer=rng.random() < 0.3,
+        groups=rng.choice(GROUPS[:3] if kind == "narrow" else GROUPS),  # It keeps the only master.
         losses=rng.choice([1, 1, 2]),
         scale=rng.choice(["dynamic", "dynamic", "dynamic", 128.0, 1.0]),
     )
     # Each sequence has odds of its own, so that rare actions also come in crowds.
-    odds = [x if x >= 9 else x * rng.choice([0, 1, 1, 3]) for x in ODDS.values()]
-    overflow, delay, idle = (rng.choice([0, x, 2 * x]) for x in (0.12, 0.2, 0.3))
-    actions = [
+    weights = [x if x >= 7 else x * rng.choice([0, 1, 1, 3]) for x in odds.values()]
+    delay, idle, hidden = (rng.choice([0, x, 2 * x]) for x in (0.2, 0.3, 0.2))
+    kinds = ["block", *rng.choices(list(odds), weights, k=length)]
+    return setup, [
         Action(
             kind,
-            optimizer=rng.randrange(count),
+            optimizer=rng.randrange(len(setup.groups)),
             param=rng.randrange(COUNT),
-            flag=rng.random() < 0.5,
+            way=rng.randrange(12),
+            side=rng.choice(["model", "model", "master_params", "param_groups"]),
             slopes={i: rng.randint(1, 2) for i in range(COUNT) if rng.random() >= idle},
-            both=rng.random() < 0.6,
+            names_all=rng.random() < 0.6 or index == 0,
             loss_id=rng.randrange(setup.losses),
-            overflows=rng.random() < overflow,
-            delay_unscale=rng.random() < delay,
-            delay_check=rng.random() < 0.06,
-            raises=rng.random() < 0.04,
+            delay=rng.choice(["delay_unscale", "delay_overflow_check"]) * (rng.random() < delay),
+            hidden=rng.random() < hidden,
             order="".join(rng.sample("moai", 4)),
         )
-        for kind in rng.choices(list(ODDS), odds, k=length)
+        for index, kind in enumerate(kinds)
     ]
-    return setup, actions
-
-
-def first_value(index):
-    return torch.tensor([1.0001, -0.5003, 0.2507]) * (index + 1)
 
 
 class Overflows(torch.autograd.Function):
@@ -126,97 +116,47 @@ class Net(nn.Module):
         self.parts[NORMS] = nn.BatchNorm1d(3)
         self.parts[NORMS].bias.requires_grad_(False)
         for index, part in enumerate(self.parts):
-            part.weight = nn.Parameter(first_value(index))
+            part.weight = nn.Parameter(torch.tensor([1.0001, -0.5003, 0.2507]) * (index + 1))
 
-    def forward(self, slopes=None, overflowing=None):
+    def forward(self, slopes=None, overflowing=None, hidden=False):
         """The loss with these slopes, or without them the weights that a forward pass sees."""
-        weights = [part.weight.float() for part in self.parts]
         if slopes is None:
-            return torch.stack(weights)
-        if overflowing is not None:
-            weights[overflowing] = Overflows.apply(weights[overflowing])
-        return sum((weights[i] * (SLOPE.to(weights[i]) * c)).sum() for i, c in slopes.items())
+            return torch.stack([part.weight.float() for part in self.parts])
+
+        def loss(total):
+            weights = [part.weight.float() for part in self.parts]
+            if overflowing is not None:
+                weights[overflowing] = Overflows.apply(weights[overflowing])
+            return sum(((weights[i] * (SLOPE * c)).sum() for i, c in slopes.items()), total * 1)
+
+        start = torch.zeros((), requires_grad=True)
+        return checkpoint(loss, start, use_reentrant=True) if hidden else loss(start)
 
 
-@dataclass
-class Status:
-    """What the oracle knows of one optimizer's gradients."""
+class Side:
+    """A script in plain fp32 torch, with a method for each action. One may return what it saw."""
 
-    skip: Optional[bool] = False  # None if the user has cleared gradients that overflowed
-    clip: Optional[float] = None  # the factor that a fused clip left pending
-    delayed: bool = False
-    undefined: bool = False  # A skipped step has left gradients of no defined value.
-    stepped: bool = False
-    had_block: bool = False
-    clipped: bool = False
-    takes_plain: bool = True  # Nothing scaled is left on the model, so a plain backward may add.
-    has_plain: bool = False
-    deferred: bool = False  # The unscale is still to come, and will bring any clip with it.
-
-
-class Run:
-    """One method per action. It returns False, having done nothing, where nothing is promised."""
-
-    def __init__(self, setup, folder):
-        self.setup, self.checkpoint, self.frozen = setup, None, set()
-        self.profile = Path(folder) / f"{setup.backend}-{setup.combine}.yaml"
-        persistent = {"persistent": setup.combine == "persistent"}
-        if not self.profile.exists():
-            self.profile.write_text(json.dumps({"extends": setup.backend, "combine": persistent}))
-        self.checks = setup.level in ("O1", "O2")
-        self.dynamic = self.checks and setup.scale == "dynamic"
-        first_scale = FIRST_SCALE if self.dynamic else setup.scale if self.checks else 1.0
-        self.scales, self.clean_blocks = [first_scale] * setup.losses, [0] * setup.losses
-        self.tolerance = 6 * torch.finfo(setup.half).eps if setup.level == "O3" else 2e-5
-
-        second = [SHARED, 1, 3] if setup.shared else [1, 3]
-        self.groups = [[[0, 1, 2, 3]]] if setup.optimizers == 1 else [[[0, 2]], [second]]
-        self.weights = [first_value(index).requires_grad_() for index in range(COUNT)]
-        self.oracles = self.build(self.weights.__getitem__, fused=False)
-        self.model = Net()
-        self.optimizers = self.build(self.weight, setup.fused)
+    def __init__(self, setup, profile):
+        self.setup, self.profile, self.checkpoint = setup, profile, None
+        self.groups = [[list(group)] for group in setup.groups]
+        self.make()
         self.initialize()
 
-    def build(self, weight, fused):
-        options = {"lr": 0.125, "weight_decay": 0.0625}
-        if self.setup.rule == "sgd":
-            kind, options["momentum"] = optimizers.FusedSGD if fused else torch.optim.SGD, 0.5
-        else:
-            kind = optimizers.FusedAdam if fused else torch.optim.AdamW
-            options.update(eps=1e-3, betas=(0.9, 0.9))
-        return [
-            kind([{"params": list(map(weight, group))} for group in groups], **options)
+    def make(self):
+        self.model = self.net = Net()
+        self.optimizers = [
+            self.build([{"params": list(map(self.weight, group))} for group in groups])
             for groups in self.groups
         ]
 
-    def initialize(self):
-        setup, scaling = self.setup, {}
-        if self.dynamic:
-            scaling = dict(dynamic_init_scale=FIRST_SCALE, scale_window=WINDOW)
-            scaling.update(min_loss_scale=1, max_loss_scale=TOP_SCALE)
-        elif self.checks:
-            scaling = dict(loss_scale=setup.scale)
-        amp.initialize(
-            self.model,
-            self.optimizers,
-            opt_level=setup.level,
-            half_dtype=setup.half,
-            num_losses=setup.losses,
-            verbosity=0,
-            combine_grad=setup.combine != "off",
-            defer_unscale=setup.defer,
-            profile=self.profile,
-            **scaling,
-        )
-        self.grads = [None] * COUNT  # the true gradients that a step would go by
-        self.left = set()  # The step has dropped these masters' gradients, but the model has one.
-        self.status = [Status() for _ in self.optimizers]
-        self.found_inf = [False] * setup.losses
-        self.waiting = [set() for _ in range(setup.losses)]  # for each scaler's next update
-        self.written, self.unadopted = {}, set()  # since the last forward, and the last step
-        self.may_warn = False
+    def build(self, groups, sgd=torch.optim.SGD, adam=torch.optim.AdamW, **options):
+        options.update(lr=0.125, weight_decay=0.0625)
+        if self.setup.rule == "sgd":
+            return sgd(groups, momentum=0.5, **options)
+        return adam(groups, eps=0.1, betas=(0.9, 0.9), **options)
 
-    # What the oracle knows.
+    def initialize(self):
+        pass
 
     def weight(self, index):
         return self.model.parts[index].weight
@@ -224,469 +164,316 @@ class Run:
     def rows(self, o):
         return [index for group in self.groups[o] for index in group]
 
-    def owner(self, index):
-        return next((o for o in range(len(self.groups)) if index in self.rows(o)), None)
+    def params(self, action):
+        """The optimizer's, or for the model's side all of them."""
+        if action.side == "model":
+            return list(map(self.weight, range(COUNT)))
+        groups = self.optimizers[action.optimizer].param_groups
+        return [param for group in groups for param in group["params"]]
 
-    def everyone(self):
-        return list(range(len(self.groups)))
+    def one(self, action):
+        params = self.params(action)
+        return params[action.param % len(params)]
 
-    def master_params(self, o):
-        self.status[o].deferred = False
-        return amp.master_params(self.optimizers[o])
+    def loss(self, action, overflowing=None):
+        return self.net(action.slopes, overflowing, action.hidden)
 
-    def has_master(self, index):
-        return self.setup.level == "O2" and index != NORMS
+    def scaled(self, loss, action):
+        return nullcontext(loss)
 
-    def is_half(self, index):
-        return self.has_master(index) or self.setup.level == "O3"
+    def values(self):
+        return [self.model.state_dict()[f"parts.{i}.weight"].clone() for i in range(COUNT)]
 
-    def rounded(self, index):
-        weight = self.weights[index].detach()
-        return weight.to(self.setup.half).float() if self.is_half(index) else weight
-
-    def present(self, o):
-        return [self.grads[i] for i in self.rows(o) if self.grads[i] is not None]
-
-    def has_inf(self, o):
-        return not all(grad.isfinite().all() for grad in self.present(o))
-
-    def norm(self, o):
-        return torch.cat([torch.zeros(1), *self.present(o)]).norm()
-
-    def is_awaited(self, o):
-        return any(o in waiting for waiting in self.waiting)
-
-    def is_readable(self, o):
-        status = self.status[o]
-        return status.skip is False and not (status.delayed or status.undefined or self.has_inf(o))
-
-    def is_editable(self, o, despite_clip=False):
-        status = self.status[o]
-        if status.delayed or status.undefined or (status.skip is False and self.has_inf(o)):
-            return False
-        # What one optimizer's edit or pending clip means to another is left open.
-        if self.setup.shared and (o or self.is_half_stepped() or self.status[1].undefined):
-            return False
-        return despite_clip or status.clip is None
-
-    def is_half_stepped(self):
-        """A shared gradient's fate is left open between the first step and the next clearing."""
-        return self.setup.shared and any(status.stepped for status in self.status)
-
-    def multiply(self, o, factor):
-        for i in self.rows(o):
-            self.grads[i] = None if self.grads[i] is None else self.grads[i] * factor
-
-    def apply_clip(self, o):
-        if self.status[o].clip is not None:
-            self.multiply(o, self.status[o].clip)
-            self.status[o].clip = None
-
-    def move_scale(self, loss_id):
-        found, self.found_inf[loss_id] = self.found_inf[loss_id], False
-        for o in self.waiting[loss_id] if found else ():
-            self.status[o].skip = True
-        self.waiting[loss_id] = set()
-        if self.dynamic and found:
-            self.scales[loss_id], self.clean_blocks[loss_id] = max(self.scales[loss_id] / 2, 1), 0
-        elif self.dynamic:
-            self.clean_blocks[loss_id] = (self.clean_blocks[loss_id] + 1) % WINDOW
-            if not self.clean_blocks[loss_id]:
-                self.scales[loss_id] = min(self.scales[loss_id] * 2, TOP_SCALE)
-
-    def clear(self, listed, to_none):
-        had = {i for i in range(COUNT) if self.grads[i] is not None} | self.left
-        for o in listed:
-            for i in self.rows(o):
-                self.grads[i] = torch.zeros(3) if i in had and not to_none else None
-                self.left.discard(i)
-            old = self.status[o]
-            self.status[o] = Status(False if old.skip is False else None, had_block=old.had_block)
-
-    def accumulate(self, action, listed):
-        """Adds the action's gradients, and returns a function that computes its loss."""
-        slopes = {i: c for i, c in action.slopes.items() if self.reaches(i, listed)}
-        overflowing = None
-        if action.overflows and self.checks:
-            overflowing = list(slopes)[action.param % len(slopes)]
-        for i, slope in slopes.items():
-            new = SLOPE * slope * (math.inf if i == overflowing else 1)
-            self.grads[i] = new if self.grads[i] is None else self.grads[i] + new
-        self.written = {}
-        return lambda: self.model(slopes, overflowing)
-
-    def reaches(self, index, listed):
-        return self.owner(index) in listed and index not in self.frozen
-
-    def expect(self, what, actual, expected, tolerance=None):
-        if isinstance(actual, torch.Tensor) and isinstance(expected, torch.Tensor):
-            tolerance = self.tolerance if tolerance is None else tolerance
-            same = torch.allclose(actual.float(), expected.float(), tolerance, tolerance)
-        else:
-            same = (actual is None) == (expected is None) and actual == expected
-        assert same, f"{what}: expected {expected}, got {actual}"
-
-    def expect_scales(self):
-        for loss_id, scale in enumerate(self.scales):
-            self.expect("loss scale", amp.get_loss_scale(self.optimizers[0], loss_id), scale)
+    def set_value(self, index, value):
+        self.weight(index).data.copy_(value)
 
     # Backward passes and steps.
 
-    def plan_block(self, action, listed):
-        """Does the block in the oracle, and returns a function that does it under amp, or None."""
-        statuses, loss_id = [self.status[o] for o in listed], action.loss_id
-        if not any(self.reaches(i, listed) for i in action.slopes) or self.is_half_stepped():
-            return None
-        discards = self.setup.level == "O2"
-        if any(x.undefined or (x.has_plain and discards) for x in statuses):
-            return None
-        for other, waiting in enumerate(self.waiting):
-            if other != loss_id and self.found_inf[other] and waiting & set(listed):
-                return None  # Whether this scaler answers for the other's inf is left open.
-        for o, status in zip(listed, statuses):
-            if status.clipped and discards and self.setup.defer:
-                self.tolerance = 3e-2  # A clipped sum may pass through the 16-bit gradient.
-            self.apply_clip(o)
-            self.left -= set(self.rows(o))
-            # An overflow lowers the scale once. One in a delayed block is yet to do so.
-            for i in self.rows(o) if status.skip and not status.delayed else ():
-                self.grads[i] = None if self.grads[i] is None else torch.zeros(3)
-            status.delayed, status.had_block = action.delay_unscale and not action.raises, True
-            status.stepped = status.has_plain = False
-            status.deferred = self.setup.defer
-            status.takes_plain = not (discards or self.setup.defer or status.delayed)
-        loss = self.accumulate(action, listed)
-        found = any(map(self.has_inf, listed))
-        if action.raises:
-            for status in statuses if found else ():
-                status.skip = True
-        elif self.checks and not action.delay_unscale:
-            self.found_inf[loss_id] |= found
-            self.waiting[loss_id] |= set(listed)
-            if not action.delay_check:
-                self.move_scale(loss_id)
+    def block(self, action):
+        with self.scaled(self.loss(action), action) as loss:
+            loss.backward()
 
-        def block():
-            given = [self.optimizers[o] for o in listed]
-            delays = {"delay_unscale": action.delay_unscale and not action.raises}
-            delays["delay_overflow_check"] = action.delay_check
-            with suppress(KeyboardInterrupt), amp.scale_loss(loss(), given, loss_id, **delays) as x:
-                x.backward()
-                if action.raises:
-                    raise KeyboardInterrupt
+    def failed_block(self, action):
+        with suppress(KeyboardInterrupt), self.scaled(self.loss(action), action) as loss:
+            loss.backward()
+            raise KeyboardInterrupt
 
-        return block
+    def plain_backward(self, action):
+        self.loss(action).backward()
 
-    def block(self, action, o):
-        run = self.plan_block(action, self.everyone() if action.both or self.setup.shared else [o])
-        if run is None:
-            return False
-        run()
-        self.expect_scales()
+    def step(self, action, closure=None):
+        self.optimizers[action.optimizer].step(closure)
+        return self.values() if action.way % 2 else None
 
-    def plain_backward(self, action, o):
-        listed = self.everyone() if self.setup.shared else [o]
-        for each in listed:
-            status = self.status[each]
-            if not status.takes_plain or status.undefined or status.clip is not None:
-                return False
-            if status.skip or self.is_awaited(each) or self.is_half_stepped():
-                return False
-        if not any(self.reaches(i, listed) for i in action.slopes):
-            return False
-        self.accumulate(action, listed)().backward()
-        self.may_warn = True
-        for each in listed:
-            self.status[each].has_plain = True
+    def closure(self, action):
+        optimizer = self.optimizers[action.optimizer]
+        return self.step(action, lambda: (optimizer.zero_grad(), self.block(action))[1])
 
-    def update_scale(self, action, o):
-        if not self.waiting[action.loss_id]:
-            return False
-        self.move_scale(action.loss_id)
-        amp._amp_state.loss_scalers[action.loss_id].update_scale()
-        self.expect_scales()
+    def overflow(self, action):
+        """An iteration that overflows changes nothing, so all that is left is the clearing."""
+        self.model.zero_grad()
 
-    def step(self, action, o, closure=None):
-        status, optimizer, rows = self.status[o], self.optimizers[o], self.rows(o)
-        if status.delayed or (self.setup.shared and status.stepped):
-            return False
-        for loss_id, waiting in enumerate(self.waiting):
-            if o in waiting:
-                self.move_scale(loss_id)
-        optimizer.step(closure)
-        skips = bool(status.skip or self.has_inf(o) or (status.undefined and self.present(o)))
-        if status.skip is None and not skips:
-            skips = amp.last_step_skipped(optimizer)
-        elif not status.undefined:
-            self.expect("skipped", amp.last_step_skipped(optimizer), skips)
-        moved = [] if skips else [i for i in rows if self.grads[i] is not None]
-        for i in rows:
-            self.weights[i].grad = self.grads[i] * (status.clip or 1) if i in moved else None
-        self.oracles[o].step()
+    # Clearing, reading and editing gradients.
 
-        for i in rows:
-            is_shared = self.setup.shared and i == SHARED
-            if self.has_master(i) and self.grads[i] is not None and not is_shared:
-                self.grads[i] = None
-                self.left.add(i)
-        status.undefined |= skips and bool(self.present(o))
-        status.skip, status.clip, status.stepped = False, None, True
-        status.takes_plain &= self.setup.level != "O2"
-        self.written = {i: side for i, side in self.written.items() if i not in moved}
-        self.unadopted -= set(moved)
-        params = [param for group in optimizer.param_groups for param in group["params"]]
-        for i, param in zip(rows, params):
-            if i not in self.unadopted:
-                self.expect(f"parameter {i}", param.detach(), self.weights[i].detach())
-            if i in moved and self.is_half(i):
-                self.expect(f"weight {i}", self.weight(i), param.detach().to(self.setup.half), 0)
-            if self.setup.level == "O3":  # Rounding errors must not add up.
-                self.weights[i].data.copy_(param.detach())
-        self.expect_scales()
+    def zero_grad(self, action):
+        self.optimizers[action.optimizer].zero_grad(set_to_none=action.way % 3 > 0)
 
-    def closure(self, action, o):
-        if self.setup.shared or self.is_awaited(o):
-            return False
-        if not any(self.reaches(i, [o]) for i in action.slopes):
-            return False
-        self.clear([o], to_none=True)
-        self.status[o].skip = False
-        plain = action._replace(delay_unscale=False, delay_check=False, raises=False)
-        block = self.plan_block(plain, [o])
-        self.step(action, o, lambda: (self.optimizers[o].zero_grad(), block())[1])
+    def model_zero_grad(self, action):
+        self.model.zero_grad(set_to_none=action.way % 3 > 0)
 
-    # Clearing.
+    def drop_one(self, action):
+        self.one(action).grad = None
 
-    def zero_grad(self, action, o):
-        listed = self.everyone() if self.setup.shared else [o]
-        if any(map(self.is_awaited, listed)):
-            return False
-        self.clear(listed, action.flag)
-        for each in listed:
-            self.status[each].skip = False
-            self.optimizers[each].zero_grad(set_to_none=action.flag)
+    def fused_clip(self, action):
+        return nn.utils.clip_grad_norm_(self.params(action._replace(side="param_groups")), 1.0)
 
-    def model_zero_grad(self, action, o):
-        if any(self.waiting):
-            return False
-        took_plain = [status.takes_plain for status in self.status]
-        self.clear(self.everyone(), action.flag)
-        for status, took in zip(self.status, took_plain):
-            status.takes_plain = action.flag or took
-        self.model.zero_grad(set_to_none=action.flag)
+    def torch_clip(self, action):
+        return nn.utils.clip_grad_norm_(self.params(action), 1.0)
 
-    def drop_one(self, action, o):
-        index, o = action.param, self.owner(action.param)
-        owners = self.everyone() if self.setup.shared else [o]
-        if o is None or any(self.status[x].skip is not False or self.has_inf(x) for x in owners):
-            return False
-        if any(self.status[x].undefined or self.is_awaited(x) for x in owners):
-            return False
-        self.grads[index] = self.weight(index).grad = None
-        self.left.discard(index)
+    def edit(self, action):
+        for param in self.params(action):
+            if param.grad is None:
+                continue
+            if action.way % 4 == 0:
+                param.grad.mul_(0.5)
+            elif action.way % 4 == 1:
+                param.grad.data.clamp_(max=0.5)
+            elif action.way % 4 == 2:
+                param.grad = param.grad * 0.5
+            else:
+                param.grad.data = param.grad + 0.25
 
-    # Reading and editing gradients.
+    def assign(self, action):
+        param = self.one(action)
+        param.grad = torch.full_like(param, 0.75)
 
-    def clip(self, o, run):
-        self.apply_clip(o)
-        norm, actual = self.norm(o), run()
-        if self.is_readable(o):
-            self.expect("norm", actual, norm)
-        status = self.status[o]
-        status.clip, status.clipped = min(1, 1 / (norm.item() + 1e-6)), True
-        status.takes_plain &= self.setup.level != "O2"
+    def look(self, action):
+        return [None if x.grad is None else x.grad.clone() for x in self.params(action)]
 
-    def fused_clip(self, action, o):
-        if not self.is_editable(o, despite_clip=True) or self.status[o].skip is None:
-            return False
-        self.clip(o, lambda: self.optimizers[o].clip_optimizer_grad_norm_fused(1.0))
-        if not self.setup.fused:
-            self.apply_clip(o)
-
-    def torch_clip(self, action, o):
-        if not self.is_editable(o):
-            return False
-        self.clip(o, lambda: nn.utils.clip_grad_norm_(self.master_params(o), 1.0))
-        self.apply_clip(o)
-
-    def edit(self, action, o):
-        if not self.is_editable(o):
-            return False
-        for param in self.master_params(o):
-            if param.grad is not None:
-                param.grad = param.grad.mul_(0.5) if action.flag else param.grad * 0.5
-        self.multiply(o, 0.5)
-        self.status[o].clipped = True
-        self.status[o].takes_plain &= self.setup.level != "O2"
-
-    def look(self, action, o):
-        if not self.is_readable(o) or self.status[0].clip or self.status[o].clip:
-            return False
-        for i, param in zip(self.rows(o), list(self.master_params(o))):
-            expected = self.grads[i]
-            if param.grad is not None or expected is None or expected.any():  # Zeros may not show.
-                self.expect(f"gradient {i}", param.grad, expected)
-
-    def getters(self, action, o):
-        status, optimizer = self.status[o], self.optimizers[o]
-        if self.setup.combine == "off" or not status.had_block or not self.is_editable(o):
-            return False
-        if not action.flag:
-            optimizer.get_optimizer_combined_params()
-            return None
-        status.deferred = False
-        flats = [flat for flat in optimizer.get_optimizer_combined_grads() if flat is not None]
-        if flats and self.is_readable(o):
-            total = sum(self.present(o), torch.zeros(3)).sum()
-            self.expect("flat gradients", sum(flat.float().sum() for flat in flats), total)
+    def getters(self, action):
+        params = self.params(action._replace(side="param_groups"))
+        return sum((x.grad.float().sum() for x in params if x.grad is not None), torch.zeros(()))
 
     # Parameters and their groups.
 
-    def set_lr(self, action, o):
-        for optimizer in (self.oracles[o], self.optimizers[o]):
-            optimizer.param_groups[-1]["lr"] = 0.0625 if action.flag else 0.25
+    def set_lr(self, action):
+        self.optimizers[action.optimizer].param_groups[-1]["lr"] = 0.0625 * (1 + action.way % 4)
 
-    def add_group(self, action, o):
-        spare = next((i for i in range(COUNT) if self.owner(i) is None), None)
-        if spare is None:
-            return False
-        self.groups[o].append([spare])
-        self.oracles[o].add_param_group({"params": [self.weights[spare]]})
-        self.optimizers[o].add_param_group({"params": [self.weight(spare)]})
-        self.checkpoint, self.status[o].had_block = None, False
+    def add_group(self, action):
+        taken = {index for o in range(len(self.groups)) for index in self.rows(o)}
+        for spare in sorted(set(range(COUNT)) - taken)[:1]:
+            self.groups[action.optimizer].append([spare])
+            self.optimizers[action.optimizer].add_param_group({"params": [self.weight(spare)]})
+            self.checkpoint = None
 
-    def freeze(self, action, o):
-        self.frozen ^= {action.param}
-        self.weight(action.param).requires_grad_(action.param not in self.frozen)
+    def freeze(self, action):
+        self.weight(action.param).requires_grad_(not self.weight(action.param).requires_grad)
 
-    def write_weight(self, action, o):
-        i, value = action.param, 0.75 + len(action.slopes) / 4 + action.both
-        if self.written.get(i) == "master" or i in self.unadopted or self.rounded(i)[0] == value:
-            return False
-        if self.tolerance > 1e-3 and self.has_master(i):
-            return False
-        self.weights[i].data[0], self.written[i] = value, "weight"
-        self.unadopted.add(i)
-        (self.weight(i).data if action.flag else self.weight(i).detach())[0] = value
+    def write_weight(self, action):
+        """It writes what no weight rounds to already, since such a write would change nothing."""
+        self.writes = getattr(self, "writes", 0) + 1
+        weight = self.weight(action.param)
+        (weight.data if action.way % 2 else weight.detach())[1] = 4 + self.writes / 2
 
-    def write_master(self, action, o):
-        i, o = action.param, self.owner(action.param)
-        if o is None or self.written.get(i) == "weight" or self.setup.level == "O3":
-            return False
-        self.weights[i].data[1] += 0.3001
-        self.written[i] = "master"
-        if action.flag:
-            if self.status[o].deferred and not self.status[o].stepped:
-                self.apply_clip(o)
-            list(self.master_params(o))[self.rows(o).index(i)].data[1] += 0.3001
+    def write_master(self, action):
+        if action.side == "model":
+            entry = self.model.state_dict()[f"parts.{action.param}.weight"]
         else:
-            self.model.state_dict()[f"parts.{i}.weight"][1] += 0.3001
+            entry = self.one(action).detach()
+        (entry.data if action.way % 2 else entry)[2] += 0.3001
 
-    def expect_forward(self, model):
+    def evaluate(self, action):
         with torch.no_grad():
-            for i, seen in enumerate(model()):
-                tolerance = max(self.tolerance, 1e-2 * self.is_half(i))
-                self.expect(f"weight {i} in forward", seen, self.rounded(i), tolerance)
-
-    def evaluate(self, action, o):
-        self.written = {}
-        self.expect_forward(self.model)
+            return Rounded(self.model())
 
     # Checkpoints and copies.
 
-    def saved(self):
-        file, states = io.BytesIO(), [optimizer.state_dict() for optimizer in self.optimizers]
-        torch.save([self.model.state_dict(), states, amp.state_dict()], file)
-        return file.getvalue()
+    def states(self):
+        return [self.model.state_dict(), [x.state_dict() for x in self.optimizers], {}]
 
-    def load(self, data, order):
-        of_model, of_optimizers, of_amp = torch.load(io.BytesIO(data), weights_only=True)
+    def save(self, action):
+        file = io.BytesIO()
+        torch.save(self.states(), file)
+        self.checkpoint = file.getvalue()
+
+    def load(self, order):
+        of_model, of_optimizers, of_amp = torch.load(io.BytesIO(self.checkpoint), weights_only=True)
         for part in order:
             if part == "m":
                 self.model.load_state_dict(of_model)
-            elif part == "a":
-                amp.load_state_dict(of_amp)
             elif part == "o":
                 for optimizer, state in zip(self.optimizers, of_optimizers):
                     optimizer.load_state_dict(state)
-            else:
+            elif part == "i":
                 self.initialize()
+            elif of_amp:
+                amp.load_state_dict(of_amp)
 
-    def save(self, action, o):
-        if any(self.waiting):
-            return False
-        weights = [weight.detach() for weight in self.weights]
-        states = [oracle.state_dict() for oracle in self.oracles]
-        ours = copy.deepcopy((weights, states, self.scales, self.clean_blocks))
-        self.checkpoint = self.saved(), ours
+    def roll_back(self, action):
+        if self.checkpoint is not None:
+            self.load(action.order.replace("i", ""))
 
-    def roll_back(self, action, o):
-        if self.checkpoint is None or any(self.waiting):
-            return False
-        data, (weights, states, self.scales, self.clean_blocks) = copy.deepcopy(self.checkpoint)
-        for weight, value in zip(self.weights, weights):
-            weight.data.copy_(value)
-        for oracle, state in zip(self.oracles, states):
-            oracle.load_state_dict(state)
-        self.written, self.unadopted = {}, set()
-        self.load(data, action.order.replace("i", ""))
+    def resume(self, action):
+        self.save(action)
+        self.make()
+        self.load(action.order)
 
-    def resume(self, action, o):
-        if any(self.waiting):
-            return False
-        data = self.saved()
-        amp.reset()
-        self.model = Net()
-        self.optimizers = self.build(self.weight, self.setup.fused)
-        self.load(data, action.order)
-        for index in self.frozen:
-            self.weight(index).requires_grad_(False)
-
-    def deepcopy(self, action, o):
-        if any(self.waiting):
-            return False
-        if action.flag:  # A copy of the model works alone, and does not disturb the original.
-            self.expect_forward(copy.deepcopy(self.model))
-            return None
-        state = amp.state_dict()
+    def deepcopy(self, action):
+        if action.way % 2:  # A copy of the model works alone, and does not disturb the original.
+            with torch.no_grad():
+                return Rounded(copy.deepcopy(self.model)())
         self.model, self.optimizers = copy.deepcopy((self.model, self.optimizers))
+        self.net = self.model
         self.initialize()
-        amp.load_state_dict(state)
-        self.checkpoint = None
-        for i in range(COUNT):
-            if self.owner(i) is None:  # Only an optimizer's copy is sure to bring masters along.
-                self.weights[i].data.copy_(self.model.state_dict()[f"parts.{i}.weight"])
+        return None
 
-    def finish(self):
-        final = self.model.state_dict()
-        for i, weight in enumerate(self.weights):
-            self.expect(f"saved weight {i}", final[f"parts.{i}.weight"], weight.detach())
-        for oracle, optimizer in zip(self.oracles, self.optimizers):
-            state = optimizer.state_dict()["state"]
-            for index, entry in oracle.state_dict()["state"].items():
-                for key, value in entry.items():
-                    self.expect(f"{key} {index}", state.get(index, {}).get(key), value)
+    def finish(self, action):
+        moment = "momentum_buffer" if self.setup.rule == "sgd" else "exp_avg"
+        states = [optimizer.state_dict()["state"] for optimizer in self.optimizers]
+        moments = [
+            state.get(key, {}).get(moment, torch.zeros(3))
+            for o, state in enumerate(states)
+            for key in range(len(self.rows(o)))
+        ]
+        return [*self.values(), *moments, *self.look(action)]
 
 
-def disagreement(setup, actions, folder):
+class Rounded(NamedTuple):
+    """What a forward pass saw, which is only as precise as the weights."""
+
+    values: torch.Tensor
+
+
+class UnderAmp(Side):
+    """The same script, with the few lines that amp changes."""
+
+    def build(self, groups):
+        if self.setup.kind == "stock":
+            return super().build(groups)
+        storage = optimizers.Storage(32, 32) if self.setup.kind == "narrow" else "fp32"
+        return super().build(groups, optimizers.FusedSGD, optimizers.FusedAdam, storage=storage)
+
+    def initialize(self, **options):
+        setup = self.setup
+        if setup.level in ("O1", "O2") and setup.scale == "dynamic":
+            options.update(dynamic_init_scale=64, scale_window=3, max_loss_scale=256)
+        elif setup.level in ("O1", "O2"):
+            options.update(loss_scale=setup.scale)
+        amp.initialize(
+            self.model,
+            self.optimizers,
+            opt_level=setup.level,
+            half_dtype=setup.half,
+            num_losses=setup.losses,
+            verbosity=0,
+            combine_grad=setup.combine != "off" or options.get("combine_ddp"),
+            defer_unscale=setup.defer,
+            profile=self.profile,
+            **options,
+        )
+        # A script that never opens a block is refused in fp16.
+        with amp.scale_loss(torch.zeros(()), self.optimizers):
+            pass
+
+    def params(self, action):
+        if action.side == "master_params":
+            return list(amp.master_params(self.optimizers[action.optimizer]))
+        return super().params(action)
+
+    def scaled(self, loss, action):
+        named = self.optimizers if action.names_all else self.optimizers[action.optimizer]
+        delays = {action.delay: True} if action.delay else {}
+        return amp.scale_loss(loss, named, action.loss_id, **delays)
+
+    def values(self):
+        if self.setup.kind != "narrow":
+            return super().values()
+        values = super().values()
+        for o, optimizer in enumerate(self.optimizers):
+            for index in self.rows(o):
+                values[index] = optimizer.fp32_weight(self.weight(index))
+        return values
+
+    def overflow(self, action):
+        trained = [i for i in self.rows(action.optimizer) if self.weight(i).requires_grad]
+        if trained and self.setup.level in ("O1", "O2"):
+            index = trained[action.param % len(trained)]
+            bad = action._replace(slopes={**action.slopes, index: 1})
+            with self.scaled(self.loss(bad, overflowing=index), bad) as loss:
+                loss.backward()
+            for more in [self.block, self.fused_clip, self.torch_clip, self.edit][action.way % 5 :]:
+                more(action)
+            self.optimizers[action.optimizer].step()
+            assert amp.last_step_skipped(self.optimizers[action.optimizer])
+        self.model.zero_grad()
+
+    def fused_clip(self, action):
+        return self.optimizers[action.optimizer].clip_optimizer_grad_norm_fused(1.0)
+
+    def getters(self, action):
+        optimizer = self.optimizers[action.optimizer]
+        if self.setup.combine == "off" or self.setup.ranks == "bucket views":
+            return super().getters(action)
+        if action.way % 2:
+            optimizer.get_optimizer_combined_params()
+        flats = [flat for flat in optimizer.get_optimizer_combined_grads() if flat is not None]
+        return sum((flat.float().sum() for flat in flats), torch.zeros(()))
+
+    def states(self):
+        return [*super().states()[:2], amp.state_dict()]
+
+    def resume(self, action):
+        self.save(action)
+        amp.reset()
+        self.make()
+        self.load(action.order)
+
+
+def tolerance_of(setup):
+    """Where a gradient or a weight has only 16 bits, a clip or an update rounds it."""
+    if setup.level == "O3":
+        return 40 * torch.finfo(setup.half).eps
+    is_narrow = setup.level == "O2" and setup.kind == "narrow"
+    return 4 * torch.finfo(setup.half).eps if is_narrow or setup.ranks else 3e-5
+
+
+def expect(actual, expected, tolerance):
+    if isinstance(expected, Rounded):
+        expect(actual.values, expected.values, max(tolerance, 1e-2))
+    elif isinstance(expected, list):
+        for pair in zip(actual, expected):
+            expect(*pair, tolerance)
+    elif actual is None or expected is None:
+        assert actual is expected, f"expected {expected}, got {actual}"
+    else:
+        same = torch.allclose(actual.float(), expected, tolerance, tolerance)
+        assert same, f"expected {expected}, got {actual}"
+
+
+def profile_for(setup, folder):
+    path = Path(folder) / f"{setup.backend}-{setup.combine}.yaml"
+    combine = {"persistent": setup.combine == "persistent"}
+    if not path.exists():
+        path.write_text(json.dumps({"extends": setup.backend, "combine": combine}))
+    return path
+
+
+def disagreement(setup, actions, folder, sides=(UnderAmp, Side)):
     """None, or the error and the actions that ran up to it."""
     amp.reset()
     ran = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        warnings.filterwarnings("ignore", "gradients are still inf or NaN")
         try:
-            run = Run(setup, folder)
-            for action in actions:
+            ours, plain = (side(setup, profile_for(setup, folder)) for side in sides)
+            for action in [*actions, actions[0]._replace(kind="finish", side="model")]:
                 ran.append(action)
-                if getattr(run, action.kind)(action, action.optimizer) is False:
-                    ran.pop()
-                allowed = (*EXPECTED_WARNINGS, *["backward ran outside"] * run.may_warn)
-                while caught:
-                    message = str(caught.pop().message)
-                    assert message.startswith(allowed), f"it warned: {message}"
-            run.finish()
+                actual = getattr(ours, action.kind)(action)
+                with amp.disable_casts():
+                    expect(actual, getattr(plain, action.kind)(action), tolerance_of(setup))
         except Exception as error:
-            return error, ran
+            return error, ran[: len(actions)]
     return None
 
 
@@ -697,7 +484,8 @@ def check(seed, folder):
     if found is None:
         return None
     for index in reversed(range(len(found[1]))):
-        found = disagreement(setup, found[1][:index] + found[1][index + 1 :], folder) or found
+        shorter = found[1][:index] + found[1][index + 1 :]
+        found = (shorter and disagreement(setup, shorter, folder)) or found
     return "\n  ".join(map(str, [f"seed {seed}: {found[0]!r}", setup, *found[1]]))
 
 

@@ -6,7 +6,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 
 from apex_adapt import amp, optimizers
-from tests.training import assert_identical, batch, build, initialize, snapshot
+from tests.training import Dot, Twins, assert_identical, batch, build, initialize, snapshot
 
 CLIPS = {
     "fused": lambda optimizer: optimizer.clip_optimizer_grad_norm_fused(0.1),
@@ -78,3 +78,43 @@ def test_a_whole_step_compiles_like_one_with_torchs_adamw(name, level, clip, sto
     for index in range(5):
         step(*batch(index))
     assert_identical(trained, snapshot(*run))
+
+
+def halve(params):
+    for param in params:
+        if param.grad is not None:
+            param.grad.mul_(0.5)
+
+
+def replace(params):
+    for param in params:
+        param.grad = param.grad.clamp(max=0.1)
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+@pytest.mark.parametrize("edit", [halve, replace, lambda x: nn.utils.clip_grad_norm_(x, 0.5)])
+def test_a_compiled_edit_of_the_gradients_counts(level, edit):
+    torch._dynamo.reset()
+    twins = Twins(make=lambda: Dot([(3,), (2, 4)]), opt_level=level)
+    compiled = torch.compile(lambda: edit(list(twins.model.parameters())), backend="aot_eager")
+    for step in range(3):
+        twins.zero_grad()
+        twins.backward(step)
+        compiled(), edit(list(twins.plain.parameters()))
+        twins.step()
+    twins.check()
+
+
+@pytest.mark.skipif("2.5" <= torch.__version__ < "2.8", reason="it cannot trace a Weight")
+@pytest.mark.parametrize("is_read", [False, True])
+def test_a_model_recompiles_whole_between_micro_batches(is_read):
+    torch._dynamo.reset()
+    model = network()
+    optimizer = build("FusedAdam", model.parameters())
+    initialize(model, optimizer, opt_level="O2")
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=False)
+    for rows in (2, 3, 4):
+        with amp.scale_loss(compiled(torch.ones(rows, 6)).sum(), optimizer) as scaled:
+            scaled.backward()
+        assert not is_read or model[2].bias.grad is not None
+    assert model[2].bias.grad.tolist() == [9] * 3

@@ -11,7 +11,6 @@ from torch import nn
 
 import apex_adapt
 from apex_adapt import amp, optimizers
-from apex_adapt.gradients import _owners
 from tests.training import backward, initialize
 
 SOURCE = str(Path(apex_adapt.__file__).parent.parent / "apex_adapt"), "backends"
@@ -47,7 +46,7 @@ def interrupt(action, seen):
         nonlocal place
         if not any(part in frame.f_code.co_filename for part in SOURCE):
             return None
-        if frame.f_code.co_name in ("__del__", "_unlink"):  # Python swallows what these raise.
+        if frame.f_code.co_name in ("__del__", "_forget"):  # Python swallows what these raise.
             return None
         here = frame.f_code.co_filename, frame.f_lineno
         # No signal is handled at the NOP of a `try:`, which Python leaves outside any handler.
@@ -115,5 +114,8 @@ def test_training_goes_on_after_an_interrupt_in_a_later_iteration(make, options,
         model.load_state_dict(zeros)
         assert_learns(model, optimizer, place)
         assert torch.is_autocast_enabled("cpu") == (options["opt_level"] == "O1"), place
-        assert _owners._hook.__call__ is _owners._tell_owners, "a plain backward would go unseen"
+        model.zero_grad()
+        (model() * torch.inf).backward()
+        optimizer.step()
+        assert amp.last_step_skipped(optimizer), "a plain backward went unseen"
     assert len(seen) > 200

@@ -46,13 +46,13 @@ def test_gradients_read_after_a_deferred_step_are_unscaled():
 
 
 @pytest.mark.parametrize("defer", [False, True])
-def test_a_second_step_at_o2_moves_nothing(defer):
+def test_a_second_step_applies_the_same_clipped_gradients(defer):
     model, optimizer = start(opt_level="O2", defer_unscale=defer)
     backward(model(8.0, None), optimizer)
     optimizer.clip_optimizer_grad_norm_fused(1.0, math.inf)
     optimizer.step()
     optimizer.step()
-    assert model.a.tolist() == [-1, -1]
+    assert model.a.tolist() == [-2, -2]
 
 
 def test_a_skipped_step_is_skipped_again_although_a_later_block_wiped_the_inf():
@@ -154,6 +154,6 @@ def test_reset_takes_the_masters_type_off_torchs_lists():
 
     before = listed()
     Twins("AdamW", opt_level="O2")
-    assert all(len(now) == len(old) + 1 for now, old in zip(listed(), before))
+    assert all(len(now) == len(old) + 2 for now, old in zip(listed(), before))
     amp.reset()
     assert listed() == before

@@ -23,15 +23,23 @@ def plain_backward(twins, step):
 
 @levels
 @setups
-def test_it_is_warned_of_once_and_counts_as_unscaled(opt_level, name, defer):
+def test_it_counts_as_unscaled(opt_level, name, defer):
     twins = Twins(name, opt_level=opt_level, defer_unscale=defer)
     twins.iterate(0)
-    with pytest.warns(UserWarning, match="outside amp.scale_loss") as caught:  # noqa: PT031
-        for step in (1, 2):
-            twins.model.zero_grad(), twins.plain.zero_grad()
-            plain_backward(twins, step)
-            twins.step()
-    assert len(caught) == 1
+    for step in (1, 2):
+        twins.model.zero_grad(), twins.plain.zero_grad()
+        plain_backward(twins, step)
+        twins.step()
+    twins.check()
+
+
+@levels
+@setups
+def test_fp16_training_that_never_opens_a_block_is_refused(opt_level, name, defer):
+    twins = Twins(name, opt_level=opt_level, defer_unscale=defer)
+    twins.model(0).backward()
+    with pytest.raises(RuntimeError, match=r"outside amp.scale_loss.*loss_scale=1"):
+        twins.optimizer.step()
     twins.check()
 
 
@@ -54,8 +62,7 @@ def test_its_overflow_is_skipped_when_it_adds_to_a_block(name):
     twins = Twins(name, opt_level="O1")
     backward(twins.model(0), twins.optimizer)
     (twins.model(1) * math.inf).backward()
-    with pytest.warns(UserWarning, match="outside amp.scale_loss"):
-        twins.optimizer.step()
+    twins.optimizer.step()
     twins.check()
 
 
@@ -96,12 +103,12 @@ def test_a_weight_that_is_unfrozen_later_is_watched_too():
     twins = Twins(make=lambda: nn.Linear(2, 2).requires_grad_(False))
     assert not twins.model.weight.requires_grad
     twins.model.requires_grad_()(torch.ones(2)).sum().backward()
-    with pytest.warns(UserWarning, match="outside amp.scale_loss"):
+    with pytest.raises(RuntimeError, match=r"outside amp\.scale_loss"):
         twins.optimizer.step()
 
 
 def test_reset_takes_the_hooks_off():
     twins = Twins()
-    assert twins.model.weights[0]._post_accumulate_grad_hooks
+    assert twins.model.weights[0]._backward_hooks
     amp.reset()
-    assert not twins.model.weights[0]._post_accumulate_grad_hooks
+    assert not twins.model.weights[0]._backward_hooks

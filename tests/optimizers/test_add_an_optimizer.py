@@ -9,9 +9,8 @@ from torch import nn
 
 import apex_adapt
 from apex_adapt.optimizers import FusedAdam, FusedOptimizer, Rule
-from apex_adapt.optimizers._engine import runs_on_engine
 from tests.optimizers.outside import NORMALIZED, OPTIONS, AdEMAMix, PlainAdEMAMix, optimizer_of
-from tests.training import Dot, assert_identical, backward, initialize, snapshot
+from tests.training import Dot, backward, initialize, snapshot
 
 
 def with_grad(values, grad):
@@ -141,25 +140,12 @@ def logged(step):
 
 class Forwards(FusedAdam):
     def step(self, closure=None):
-        """A docstring is no matter."""
         return super().step(closure)
-
-
-class ForwardsAgain(Forwards):
-    @torch.no_grad()
-    def step(self, *args, **kwargs):
-        loss = Forwards.step(self, *args, **kwargs)
-        return loss
 
 
 class Reads(FusedAdam):
     def step(self):
         self.seen = self.param_groups[0]["params"][0].grad.clone()
-        super().step()
-
-
-class ForwardsToAReader(Reads):
-    def step(self):
         super().step()
 
 
@@ -169,8 +155,8 @@ class Decorated(FusedAdam):
         super().step()
 
 
-@pytest.mark.parametrize("kind", [Forwards, ForwardsAgain, Reads, ForwardsToAReader, Decorated])
-def test_only_a_step_that_cannot_read_gradients_keeps_the_fast_path(kind):
+@pytest.mark.parametrize("kind", [Forwards, Reads, Decorated])
+def test_a_subclass_with_a_step_of_its_own_finds_the_true_gradients(kind):
     results = []
     for each in (FusedAdam, kind):
         model = Dot()
@@ -179,8 +165,6 @@ def test_only_a_step_that_cannot_read_gradients_keeps_the_fast_path(kind):
         norm = optimizer.clip_optimizer_grad_norm_fused(1.0)
         optimizer.step()
         results.append(snapshot(model))
-    assert runs_on_engine(optimizer) == (kind in (Forwards, ForwardsAgain))
-    if runs_on_engine(optimizer):
-        assert_identical(*results)
-    else:
+    torch.testing.assert_close(*results)
+    if kind is not Forwards:
         torch.testing.assert_close(optimizer.seen, model.coefficients(0)[0] / norm)

@@ -9,7 +9,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import state_dict as helpers
 
 from apex_adapt import amp, optimizers
-from apex_adapt.amp._dcp import WRAPPED
+from apex_adapt.dispatch._patches import CHECKPOINT_FUNCTIONS
 from tests.training import Dot, assert_identical, backward, initialize, snapshot
 
 
@@ -73,11 +73,11 @@ def test_a_flattened_state_dict_may_lack_a_parameter_that_never_stepped():
 
 
 def test_reset_leaves_torchs_checkpoint_functions_as_they_were():
-    before = [getattr(helpers, name) for name in WRAPPED]
+    before = [getattr(helpers, name) for name in CHECKPOINT_FUNCTIONS]
     start(level="O2")
-    assert [getattr(helpers, name) for name in WRAPPED] != before
+    assert [getattr(helpers, name) for name in CHECKPOINT_FUNCTIONS] != before
     amp.reset()
-    assert [getattr(helpers, name) for name in WRAPPED] == before
+    assert [getattr(helpers, name) for name in CHECKPOINT_FUNCTIONS] == before
 
 
 @pytest.mark.parametrize(

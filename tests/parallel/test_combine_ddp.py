@@ -64,7 +64,7 @@ def test_fp32_batch_norms_and_half_weights_end_up_in_the_combined_buffers(rank, 
     for _ in range(3):
         optimizer.zero_grad()
         backward(model(torch.randn(6, 4).to(apex_adapt.device())).square().mean(), optimizer)
-        halves, singles = optimizer.get_model_combined_grads()
+        halves, singles = optimizer.get_optimizer_combined_grads()
         assert is_combined_tensor_valid(halves, [p.grad for p in model[0].parameters()])
         assert is_combined_tensor_valid(singles, [p.grad for p in model[1].parameters()])
         assert_same_everywhere([halves, singles])

@@ -109,10 +109,24 @@ def test_a_step_after_only_no_sync_blocks_sends_and_checks_the_gradients(rank):
             loss = model(seed(step, 0, rank)) * (math.inf if (step, rank) == (1, 0) else 1)
             backward(loss, optimizer)
         optimizer.step()
-    assert_trained_like(model, Whole().train([0, 2]))
-    backward(model(0), optimizer, delay_unscale=True)
-    with pytest.raises(RuntimeError, match="still scaled"):
-        optimizer.step()
+        optimizer.zero_grad()
+    backward(model(seed(3, 0, rank)), optimizer, delay_unscale=True)
+    optimizer.step()
+    assert_trained_like(model, Whole().train([0, 2, 3]))
+
+
+@pytest.mark.parametrize("under_amp", [False, True])
+def test_gradients_that_are_away_refuse_to_be_read_or_cleared(rank, under_amp):
+    model = Net(rank)
+    optimizer = adam(model.parameters())
+    initialize(model, optimizer, opt_level="O2", enabled=under_amp)
+    backward(model(seed(0, 0, rank)), optimizer)
+    with pytest.raises(RuntimeError, match=r"clip_grad_norm\(\)"):
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    with pytest.raises(RuntimeError, match=r"zero_grad\(\)"):
+        model.weights[0].grad = None
+    optimizer.step()
+    assert model.weights[0].grad is None
 
 
 @pytest.mark.filterwarnings("ignore:GradScaler is going to stop passing itself")
@@ -121,10 +135,10 @@ def test_grad_scaler_unscales_once_and_skips_everywhere(rank, clips):
     model, whole = Net(rank), Whole()
     optimizer, scaler = adam(model.parameters()), torch.amp.GradScaler(apex_adapt.device().type)
     for step in range(3):
-        scaler.scale(model(seed(step, 0, rank))).backward()
-        if step == 1:
-            model.weights[0].grad = torch.zeros_like(model.weights[0])
-            model.weights[0].grad[0] = math.inf if rank == 0 else 0
+        loss = model(seed(step, 0, rank))
+        if (step, rank) == (1, 0):
+            loss = loss + model.weights[0][0] * math.inf
+        scaler.scale(loss).backward()
         whole.backward(step)
         if clips:
             optimizer.unscale_grads(grad_scaler=scaler)
@@ -135,9 +149,8 @@ def test_grad_scaler_unscales_once_and_skips_everywhere(rank, clips):
     assert scaler.get_scale() == 2**15
     assert_trained_like(model, whole)
     scaler.scale(model(0)).backward()
-    scaler.unscale_(optimizer)
-    with pytest.raises(RuntimeError, match="cannot reach sharded"):
-        scaler.step(optimizer)
+    with pytest.raises(RuntimeError, match="unscale_grads"):
+        scaler.unscale_(optimizer)
 
 
 @pytest.mark.parametrize("half_dtype", [torch.float16, torch.bfloat16])
@@ -163,7 +176,7 @@ def test_lambs_own_interface(rank):
         for micro in range(2):
             optimizer.set_is_accumulation_step(micro == 0)
             (model(seed(step, micro, rank)) * (math.inf if step == 1 else 64)).backward()
-            assert (model.weights[0].grad is None) == (micro == 1)
+            assert (model.weights[0]._grad is None) == (micro == 1)
         optimizer.complete_reductions()
         if step != 1:
             whole.backward(step, micros=2)
@@ -321,7 +334,7 @@ def test_gradients_leave_the_model_during_backward_also_under_checkpoints(rank, 
     optimizer = adam(model.parameters(), overlap_grad_sync=overlaps, average_grad_sync=False)
     model(start(1), [0, 2, 1, 2]).backward()
     gone = []
-    model.layers[0].register_hook(lambda _: gone.append(model.layers[2].grad is None))
+    model.layers[0].register_hook(lambda _: gone.append(model.layers[2]._grad is None))
     with spy(dist, "all_reduce") as roll_calls:
         model(start(1), [0, 2, 1, 2]).backward()
     assert (gone, roll_calls.call_count) == ([overlaps], 1)

@@ -5,8 +5,8 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
 import apex_adapt
@@ -184,14 +184,18 @@ def test_a_wrapper_with_a_gradient_buffer_of_its_own_is_refused(rank):
 
 
 def test_a_wrapper_that_cannot_be_rebuilt_is_refused(rank):
-    model, group = Net(), dist.new_group()
-    ddp = DistributedDataParallel(model, process_group=group)
+    def wrapped(model):
+        ddp = DistributedDataParallel(model)
+        ddp.register_comm_hook(None, allreduce_hook)
+        return ddp
+
+    model = Net()
     with pytest.raises(RuntimeError, match="before wrapping"):
-        initialize(ddp, opt_level="O2")
-    del ddp
-    ddp = DistributedDataParallel(initialize(model, opt_level="O2"), process_group=group)
-    with pytest.warns(UserWarning, match="Wrap the model again"):
-        amp.reset()
+        initialize(wrapped(model), opt_level="O2")
+    ddp = wrapped(initialize(Net(), opt_level="O2"))
+    amp.reset()
+    with pytest.raises(RuntimeError, match="Wrap its `module` again"):
+        ddp(0)
     assert ddp.module.weights[0].dtype == torch.float32
 
 

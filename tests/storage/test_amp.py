@@ -57,8 +57,8 @@ def test_nothing_the_size_of_a_weight_is_held_in_fp32(dtype):
     train(model, optimizer, range(2))
     weight = model.weights[0]
     assert optimizer.param_groups[0]["params"][0] is weight is amp.master_of(weight)
-    held = [weight, weight.grad, *optimizer.state[weight].values()]
-    assert sum(x.nbytes for x in held) / weight.numel() <= 7.2
+    held = [weight, *optimizer.state[weight].values()]
+    assert sum(x.nbytes for x in held) / weight.numel() <= 5.2
 
 
 def test_master_params_shows_unscaled_gradients():
@@ -130,8 +130,7 @@ def test_muon_takes_it(each_backend, storage, allowed):
 
 
 @pytest.mark.parametrize("storage", ["16bit", "8bit"])
-def test_the_weight_average_reads_the_low_bits_and_restores_them(storage, monkeypatch):
-    monkeypatch.setattr("apex_adapt.optimizers._trainers._DECODED_AT_ONCE", 1000)
+def test_the_weight_average_reads_the_low_bits_and_restores_them(storage):
     model, optimizer = start(storage)
     ema, expected = WeightEMA(model, 0.75), optimizer.fp32_model_state_dict(model)
     for step in range(4):

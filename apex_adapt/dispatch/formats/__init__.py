@@ -56,5 +56,3 @@ __all__ = [
     "spans",
     "split_weight",
 ]
-
-FORMATS = {format.dtype: format for format in REGISTERED.values()}

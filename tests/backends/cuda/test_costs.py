@@ -47,10 +47,10 @@ def costs_of_an_update(emulation, model, optimizer):
 
 
 @each_path
-def test_gpt2_takes_six_launches_and_no_sync(emulated_gpu, level, options):
+def test_gpt2_takes_five_launches_and_no_sync(emulated_gpu, level, options):
     """Widths do not change the count, so the tensors are narrower than GPT-2's."""
     costs = costs_of_an_update(emulated_gpu.emulation, *gpt2(4, level, options))
-    assert costs.launches == 6, costs.torch_launches
+    assert costs.launches == 5, costs.torch_launches
     assert costs.host_syncs == 0, costs.syncs
     assert len(costs.copies) == 1  # the 12 bytes behind the overflow line
 
@@ -61,7 +61,7 @@ def test_mixed_dtypes_and_a_group_per_tensor_add_no_launch(emulated_gpu):
     optimizer = FusedAdam(groups)
     initialize(model, optimizer, opt_level="O2")
     assert {p.dtype for p in model.parameters()} == {torch.float16, torch.float32}
-    assert costs_of_an_update(emulated_gpu.emulation, model, optimizer).launches == 6
+    assert costs_of_an_update(emulated_gpu.emulation, model, optimizer).launches == 5
 
 
 @each_path
@@ -104,7 +104,7 @@ def test_the_count_sees_a_sync(emulated_gpu, read):
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:::torch")
 @each_path
-def test_the_profiler_counts_six_launches_for_gpt2(real_gpu, level, options):
+def test_the_profiler_counts_five_launches_for_gpt2(real_gpu, level, options):
     model, optimizer = gpt2(768, level, options)
     profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
     update(model, optimizer)
@@ -113,4 +113,4 @@ def test_the_profiler_counts_six_launches_for_gpt2(real_gpu, level, options):
     profiler.stop()
     events = [event.name for event in profiler.events() if event.device_type.name == "CUDA"]
     launches = [name for name in events if not name.startswith(("Memcpy DtoH", "Optimizer."))]
-    assert len(launches) == 6, events
+    assert len(launches) == 5, events

@@ -23,7 +23,7 @@ from ..dispatch._router import Scale
 from ..dispatch._runtime import home_device, runtime
 from ..dispatch._walk import attributes
 from ..dispatch.formats import count_groups
-from ..gradients._reader import any_grad, drop_grads, grads_of
+from ..gradients._reader import any_slot, drop_slots, slots_of
 
 _ALIGNMENT = 16  # elements
 _MOST_ALIGNMENT = 1 << 16  # a bucket ends rather than pad its shards to a multiple of more
@@ -48,10 +48,13 @@ class Sharding(NamedTuple):
 class Piece(nn.Parameter):
     """Its gradient is fp32 whatever its own dtype, so `grad` is a plain attribute."""
 
-    __slots__ = ("grad",)
+    __slots__ = ("_grad",)
 
     def __init__(self, *args: Any) -> None:
-        self.grad = None
+        self._grad = None
+
+
+Piece.grad = Piece._grad  # type: ignore[assignment]
 
 
 class _Form(NamedTuple):
@@ -278,7 +281,7 @@ class Shards:
         return self.sharding.grad_dtype or _sum_dtype(dtype)
 
     def _send(self, index: int, bucket: _Bucket) -> None:
-        grads = grads_of(bucket.weights)
+        grads = slots_of(bucket.weights)
         if any(attributes(grads, "is_sparse")):
             raise RuntimeError(
                 "a sharded optimizer cannot take a sparse gradient. Use a dense one, as by "
@@ -288,7 +291,7 @@ class Shards:
         zero([view for view, grad in zip(stage.wholes.tensors, grads) if grad is ABSENT])
         bucket.to_flat(self._share, x=Column.of(grads), out=stage.wholes)
         self._used.update(row for row, grad in zip(bucket.rows, grads) if grad is not ABSENT)
-        drop_grads(bucket.weights)
+        drop_slots(bucket.weights)
 
         own = bucket.own(stage.flat)
         with talking("gradients"):
@@ -303,7 +306,7 @@ class Shards:
 
     def _add_up(self, bucket: _Bucket, received: Tensor) -> None:
         copies = self.sharding.copies
-        adds = any_grad([self.pieces[row] for row in bucket.rows])
+        adds = any_slot([self.pieces[row] for row in bucket.rows])
         apart = adds and copies is not None
         total = Column.of([torch.empty_like(bucket.total) if apart else bucket.total])
         if adds and not apart:

@@ -10,19 +10,18 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..combine._flat import zero
-from ..combine._grad_views import GradViews
-from ..combine._overlap import GradHooks, Schedule
+from ..combine._overlap import BackwardEnd, GradHooks, Schedule
 from ..combine._ranks import Group, UsedParameters, into_buckets, require_same, talking
 from ..dispatch._column import ABSENT, Column
 from ..dispatch._router import Scale
 from ..dispatch._runtime import home_device, runtime
 from ..dispatch._walk import attributes, survey
-from ..gradients._buffers import GradBuffers
-from ..gradients._masters import link_of
-from ..gradients._overflow import Scaler
-from ..gradients._reader import grads_of
-from ..gradients._reducer import INTERRUPTED, Reducer
-from ._ddp import TorchDDP, broadcast_weights
+from ..gradients._reader import slots_of
+from ..gradients._reducer import INTERRUPTED, Reducer, Sends
+from ..gradients._store import GradStore
+from ..gradients._views import GradViews
+from ..weights._master import weights_of
+from ._torch_ddp import TorchDDP, broadcast_weights
 
 _SMALLEST, _LARGEST_BYTES = 1 << 20, 96 << 20  # of a bucket: elements, and bytes
 _LARGE = 1 << 17  # elements that are worth an op of their own on a CPU
@@ -37,7 +36,7 @@ _equal = WeakIdKeyDictionary()  # the weights that have been broadcast
 
 def start_equal(params: list[Tensor]) -> None:
     """Broadcasts those of rank 0's weights that have not been yet. A master means its weight."""
-    weights: list[Any] = [link.weight() if (link := link_of(p)) else p for p in params]
+    weights = weights_of(params)
     new = list({id(weight): weight for weight in weights if weight not in _equal}.values())
     broadcast_weights(new)
     _equal.update((weight, True) for weight in new)
@@ -81,39 +80,50 @@ class CombinedDDP(Reducer):
         self._packed: set[int] = set()  # rows whose gradient is in its view, ahead of its bucket
         self._works: list[Any] = []
         self._overlaps = self._interrupted = False
+        self._block_sends: bool | None = None  # None outside a block
+        self._end = BackwardEnd(self._finish)
 
     def replicas(self) -> list[Group]:
         return [self._group]
 
-    def follow(self, buffers: GradBuffers) -> None:
-        assert buffers.combined is not None
-        self._weights, self._model_views = buffers.rows.weights, buffers.combined.model_views
+    def follow(self, store: GradStore) -> None:
+        assert store.flat is not None
+        self._weights, self._model_views = store.weights, store.flat.of_backward
         self._plan, self._hooks = None, GradHooks(self._weights, self._arrive)
         device = runtime().scalar_device("scale", home_device(self._weights))
         share = 1 / dist.get_world_size(self._group)
         self._share = torch.full((), share, dtype=torch.float32, device=device)
 
-    def prepare(self, buffers: GradBuffers) -> bool:
-        self._wrapped.prepare(buffers)
+    def prepare(self, store: GradStore) -> bool:
+        self._wrapped.prepare(store)
         if self._wrapped.wrappers:
             raise RuntimeError(AVERAGED_TWICE)
         return False
 
-    def begin(self, scaler: Scaler, sends: bool, overlap: bool) -> None:
-        if sends:
+    def sends(self, wanted: bool) -> Sends:
+        return Sends.YES if wanted else Sends.NO
+
+    def begin(self, wanted: bool, overlap: bool) -> None:
+        self._block_sends = wanted
+        if wanted:
             self._current_plan()
             self._overlaps = overlap and self._count > 1
 
-    def end(self, scaler: Scaler, sends: bool, complete: bool) -> None:
+    def end(self, complete: bool) -> None:
+        sends, self._block_sends = self._block_sends, None
         if sends and complete:
             self._finish()
         elif sends:
             self._abandon()
             self.has_unsent = self._interrupted = True
+        else:
+            self.has_unsent = True  # Another rank may have gradients, even if this one has none.
 
-    def flush(self, checks: bool) -> None:
+    def require_whole(self) -> None:
         if self._interrupted:
             raise RuntimeError(INTERRUPTED)
+
+    def flush(self) -> None:
         self._finish()
 
     def discard(self) -> None:
@@ -127,11 +137,11 @@ class CombinedDDP(Reducer):
             views.detach_unwritten()
         for index in plan.schedule.finish():
             self._send(plan.buckets[index])
-        used = plan.used([weight.grad is not None for weight, _ in plan.views])
+        used = plan.used([weight._grad is not None for weight, _ in plan.views])
         self._wait()
         for (weight, view), is_used in zip(plan.views, used):
             if is_used:
-                weight.grad = view
+                weight._grad = view
         self.has_unsent = self._interrupted = False
 
     def _abandon(self) -> None:
@@ -139,11 +149,13 @@ class CombinedDDP(Reducer):
             self._plan.schedule.restart()
             while self._packed:
                 row = self._packed.pop()
-                self._weights[row].grad = self._plan.large[row].div_(self._share)
+                self._weights[row]._grad = self._plan.large[row].div_(self._share)
         self._wait()
 
     def _arrive(self, row: int) -> None:
         self.has_unsent, plan = True, self._plan
+        if self._block_sends is None:
+            self._end.expect()
         if plan is None or not self._overlaps:
             return
         ready = plan.schedule.arrive(row)
@@ -156,17 +168,17 @@ class CombinedDDP(Reducer):
     def _pack_now(self, row: int, view: Tensor) -> None:
         """The gradient is still in the cache, and the next one can reuse its memory."""
         weight = self._weights[row]
-        if weight.grad is None or weight.grad is view or weight.grad.is_sparse:
+        if weight._grad is None or weight._grad is view or weight._grad.is_sparse:
             return
         if row in self._packed:
-            view.add_(weight.grad * self._share)
+            view.add_(weight._grad * self._share)
         else:
-            torch.mul(weight.grad, self._share, out=view)
+            torch.mul(weight._grad, self._share, out=view)
         self._packed.add(row)
-        weight.grad = None
+        weight._grad = None
 
     def _send(self, bucket: _Bucket) -> None:
-        grads, views = grads_of(bucket.weights), bucket.views.tensors
+        grads, views = slots_of(bucket.weights), bucket.views.tensors
         if any(attributes(grads, "is_sparse")):
             raise RuntimeError(
                 "combine_ddp=True cannot average a sparse gradient. Use a dense one, as by "
@@ -178,7 +190,7 @@ class CombinedDDP(Reducer):
             if grad is ABSENT and row not in self._packed:
                 missing.append(view)
             else:
-                weight.grad = view
+                weight._grad = view
         self._packed.difference_update(bucket.rows)
         zero(missing)
         with talking("gradients"):

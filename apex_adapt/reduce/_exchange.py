@@ -7,20 +7,22 @@ from typing import Callable
 
 from torch import Tensor
 
-from ..amp._ddp import wrappers_of
 from ..combine._overlap import BackwardEnd, GradHooks
-from ..dispatch._router import Scale
-from ..gradients._buffers import GradBuffers
-from ..gradients._overflow import Scaler
-from ..gradients._reader import GradReader, any_grad, drop_grads
-from ..gradients._reducer import INTERRUPTED, Reducer, Reduction
+from ..gradients._reducer import INTERRUPTED, Reducer, Reduction, Sends
+from ..gradients._rows import Rows
+from ..gradients._store import GradStore
 from ._shards import Sharding, Shards
+from ._torch_ddp import wrappers_of
+
+AWAY = (
+    "a sharded optimizer has taken the gradients off its parameters until its step, so they cannot "
+    "be read, clipped or cleared there. Use its grad_norm(), clip_grad_norm(), "
+    "unscale_grads() and zero_grad()."
+)
 
 
 class Exchange(Reducer):
-    """A round sends every bucket once. Backward starts and ends one, unless amp's blocks do.
-
-    What `no_sync` or `delay_unscale` leaves on the model stays scaled until it is sent.
+    """A round sends every bucket once. Backward starts and ends one, unless a block does.
 
     Args:
         pieces: brings `shards` up to date with the parameters, and returns this rank's pieces.
@@ -32,10 +34,10 @@ class Exchange(Reducer):
     def __init__(self, sharding: Sharding, pieces: Callable[[], list[list[Tensor]]]) -> None:
         self.sharding = sharding
         self.syncs = True  # This is false under `no_sync`.
-        self.follows_backward = True
+        self._block_sends: bool | None = None  # None outside a block
+        self._store = GradStore([])
         self._pieces = weakref.WeakMethod(pieces)
         self._end = BackwardEnd(self._send_all)
-        self._unscale: tuple[Scaler, Tensor] | None = None  # for what a block left on the model
         self._running = self._overlaps = self._interrupted = self._looked_for_wrappers = False
 
     def use(self, shards: Shards) -> None:
@@ -47,56 +49,56 @@ class Exchange(Reducer):
 
     @property
     def has_unsent(self) -> bool:  # type: ignore[override]
-        return self._interrupted or any_grad(self.shards.weights)
+        return self._interrupted or self._store.any()
 
     def pieces(self) -> list[list[Tensor]]:
         pieces = self._pieces()
         return [] if pieces is None else pieces()
 
-    def begin(self, scaler: Scaler, sends: bool, overlap: bool) -> None:
-        if any_grad(self.shards.weights):
-            factor = scaler.scale if self._unscale is None else scaler.scale * self._unscale[1]
-            self._scale_unsent(factor, None)
-        if sends and self.syncs:
+    def follow(self, store: GradStore) -> None:
+        store.ledger.refusal, self._store = self._store.ledger.refusal, store
+
+    def sends(self, wanted: bool) -> Sends:
+        return Sends.YES if wanted and self.syncs else Sends.NO
+
+    def begin(self, wanted: bool, overlap: bool) -> None:
+        self._block_sends = wanted and self.syncs
+        if self._block_sends:
             self._start(overlap)
 
-    def end(self, scaler: Scaler, sends: bool, complete: bool) -> None:
+    def end(self, complete: bool) -> None:
+        sends, self._block_sends = self._block_sends, None
         if sends:
             self._interrupted = not complete
         if not complete:
             self._abandon()
-        elif sends and self.syncs:
+        elif sends:
             self._send_all()
-        is_left = any_grad(self.shards.weights)
-        self._unscale = (scaler, scaler.inv_scale.clone()) if is_left else None
 
-    def reduction(self, buffers: GradBuffers) -> Reduction:
+    def reduction(self, rows: Rows) -> Reduction:
         return Reduction([self.sharding.everyone], held_back=not self.syncs)
 
-    def flush(self, checks: bool) -> None:
+    def require_whole(self) -> None:
         if self._interrupted:
             raise RuntimeError(INTERRUPTED)
-        if self._unscale is not None:
-            (scaler, factor), self._unscale = self._unscale, None
-            self._scale_unsent(factor, scaler.found_inf if checks else None)
+
+    def flush(self) -> None:
         self._send_all()
 
     def after_step(self) -> None:
+        self._store.ledger.refusal = None
         self.shards.share_weights()
 
     def discard(self) -> None:
         self._abandon()  # A backward pass may have failed halfway.
-        drop_grads(self.shards.weights)
-        self._unscale, self._interrupted = None, False
-
-    def _scale_unsent(self, factor: Tensor, found_inf: Tensor | None) -> None:
-        Scale()(factor, found_inf, x=GradReader(self.shards.weights).read_for_writing())
+        self._store.ledger.refusal, self._interrupted = None, False
 
     def _start(self, overlap: bool) -> None:
         self.pieces()
         if not self._looked_for_wrappers:
             _refuse_wrappers(self.shards.weights)
             self._looked_for_wrappers = True
+        self._store.ledger.refusal = AWAY
         self._running, self._overlaps = True, overlap and self.sharding.overlaps
 
     def _send_all(self) -> None:
@@ -111,7 +113,7 @@ class Exchange(Reducer):
             self.shards.abandon()
 
     def _arrive(self, row: int) -> None:
-        if self.follows_backward and self.syncs:
+        if self._block_sends is None and self.syncs:
             self._end.expect()
             if not self._running:
                 self._start(overlap=True)

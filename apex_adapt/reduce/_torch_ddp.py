@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 import gc
-import warnings
-from typing import Any, Iterable
+from typing import Any, Iterable, NoReturn
 from weakref import WeakKeyDictionary, WeakSet
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.hooks import RemovableHandle
 
 from ..combine._ranks import Group, broadcast, has_group, has_peers, require_same
-from ..gradients._buffers import GradBuffers
-from ..gradients._masters import Masters, link_of, links_of
-from ..gradients._reader import any_grad
-from ..gradients._reducer import Reducer, Reduction
+from ..dispatch import _patches
+from ..gradients._reader import any_slot
+from ..gradients._reducer import Reducer, Reduction, Sends
+from ..gradients._rows import Rows
+from ..gradients._store import GradStore
+from ..weights._master import low_bits_of, separates_of
+from ._join import even_out_after_join
 
 _UNREBUILDABLE = (
-    "a DistributedDataParallel with its own process group, a communication hook or "
-    "delay_all_reduce_named_params"
+    "a DistributedDataParallel with a communication hook or delay_all_reduce_named_params"
 )
 
 
@@ -38,12 +36,12 @@ class _Known:
         self.wrappers: WeakSet[DistributedDataParallel] = WeakSet()
         self.manual: WeakKeyDictionary[object, set[int]] = WeakKeyDictionary()
         self.version = 0
-        self.hook: RemovableHandle | None = None
 
     def note(self, parent: object, *_: object) -> None:
         if isinstance(parent, DistributedDataParallel) and parent not in self.wrappers:
             self.wrappers.add(parent)
             self.version += 1
+            even_out_after_join(parent)
 
     def around(self, weights: list[Tensor]) -> list[DistributedDataParallel]:
         ids = set(map(id, weights))
@@ -55,13 +53,7 @@ _known = _Known()
 
 
 def watch_for_wrappers() -> None:
-    _known.hook = _known.hook or register_module_module_registration_hook(_known.note)
-
-
-def stop_watching() -> None:
-    if _known.hook is not None:
-        _known.hook.remove()
-        _known.hook = None
+    _patches.module_registrations.apply(_known.note)
 
 
 def wrappers_of(weights: Iterable[Tensor]) -> list[DistributedDataParallel]:
@@ -82,8 +74,7 @@ def wrappers_of(weights: Iterable[Tensor]) -> list[DistributedDataParallel]:
 
 
 def _can_rebuild(wrapper: DistributedDataParallel) -> bool:
-    hooked = any(getattr(wrapper, x, None) for x in ("_comm_hooks", "_delay_all_reduce_params"))
-    return wrapper.process_group is dist.group.WORLD and not hooked
+    return not any(getattr(wrapper, x, None) for x in ("_comm_hooks", "_delay_all_reduce_params"))
 
 
 def check_rebuildable(wrapper: DistributedDataParallel) -> None:
@@ -97,13 +88,18 @@ def check_rebuildable(wrapper: DistributedDataParallel) -> None:
 def rebuild(wrapper: DistributedDataParallel) -> None:
     """The reducer hooks the weights as they were, and falls silent when their dtype changes."""
     if _can_rebuild(wrapper):
-        wrapper.__setstate__(wrapper.__getstate__())
+        # `__getstate__` takes only the default group, but `__setstate__` takes any.
+        group, wrapper.process_group = wrapper.process_group, dist.group.WORLD
+        wrapper.__setstate__({**wrapper.__getstate__(), "process_group": group})
     else:
-        warnings.warn(
-            f"the weights changed dtype under {_UNREBUILDABLE}, so it no longer averages. "
-            "Wrap the model again.",
-            stacklevel=3,
-        )
+        wrapper.register_forward_pre_hook(_refuse_forward)
+
+
+def _refuse_forward(*_: object) -> NoReturn:
+    raise RuntimeError(
+        f"amp.reset() changed the weights' dtype under {_UNREBUILDABLE}, so it can no longer "
+        "average their gradients. Wrap its `module` again."
+    )
 
 
 def note_manual_averaging(reducer: object, weights: list[Tensor]) -> None:
@@ -125,22 +121,32 @@ class TorchDDP(Reducer):
     def replicas(self) -> list[Group]:
         return [] if self._flag_groups else self._groups
 
-    def follow(self, buffers: GradBuffers) -> None:
-        if buffers.rows.weights is not self._weights:
-            wrappers_of(buffers.rows.weights)
+    def follow(self, store: GradStore) -> None:
+        if store.weights is not self._weights:
+            wrappers_of(store.weights)
 
-    def prepare(self, buffers: GradBuffers) -> bool:
-        weights, owned_grads = buffers.rows.weights, self.owns_grads
+    def prepare(self, store: GradStore) -> bool:
+        weights, owned_grads = store.weights, self.owns_grads
         if self._version != _known.version or weights is not self._weights:
             if has_peers():
                 self._meet(weights, wrappers_of(weights) if _known.around(weights) else [])
             self._version, self._weights = _known.version, weights
         return self.owns_grads != owned_grads
 
-    def reduction(self, buffers: GradBuffers) -> Reduction:
-        rows = buffers.rows
+    def sends(self, wanted: bool) -> Sends:
+        """torch's wrapper has decided in its forward pass, and apex's decides in backward."""
+        if not self._groups:
+            return Sends.NO
+        flags = [
+            (x.require_forward_param_sync, x.require_backward_grad_sync) for x in self.wrappers
+        ]
+        if not any(map(any, flags)):
+            return Sends.NO
+        return Sends.YES if all(map(all, flags)) else Sends.MAYBE
+
+    def reduction(self, rows: Rows) -> Reduction:
         groups = [*self._flag_groups, *rows.shard_groups]
-        held_back = bool(rows.shard_groups) and not any_grad(rows.weights)  # FSDP2 sets no `.grad`.
+        held_back = bool(rows.shard_groups) and not any_slot(rows.weights)  # FSDP2 sets no `.grad`.
         if self._groups and not all(x.require_forward_param_sync for x in self.wrappers):
             held_back = True
             if not all(x.require_backward_grad_sync for x in self.wrappers):  # Still in `no_sync`.
@@ -163,7 +169,7 @@ class TorchDDP(Reducer):
         equal = set(map(id, self._weights)).difference(_owners(new))
         fresh = [weight for weight in weights if id(weight) not in equal]
         for group in self._groups:
-            _broadcast_masters([w for w in fresh if owners.get(id(w)) is group], group)
+            broadcast(low_bits_of(w for w in fresh if owners.get(id(w)) is group), group)
 
 
 def _owners(wrappers: Iterable[DistributedDataParallel]) -> dict[int, Group]:
@@ -180,15 +186,7 @@ def broadcast_weights(weights: list[Tensor], group: Group = None) -> None:
     """Gives every rank the weights of the first, and any masters that they have."""
     if weights:
         require_same(weights, "the parameters", group)
-        broadcast([weight for weight in weights if link_of(weight) is None], group)
-        _broadcast_masters(weights, group)
-
-
-def _broadcast_masters(weights: list[Tensor], group: Group) -> None:
-    masters = Masters(links_of(weights))
-    masters.adopt_weights()
-    broadcast(masters.tensors, group)
-    masters.mark_equal()
-    with torch.no_grad():  # The write goes through `.data`, since a forward may have saved them.
-        for weight, master in zip(masters.weights, masters.tensors):
-            weight.data.copy_(master)
+        for master in separates_of(weights):
+            master.catch_up()
+        broadcast(weights, group)
+        broadcast(low_bits_of(weights), group)

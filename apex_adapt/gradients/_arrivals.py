@@ -1,0 +1,124 @@
+"""Tells a parameter's optimizers of a gradient that is about to arrive outside their blocks."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from functools import partial
+from typing import Any, Callable, Iterable, Protocol, Sequence, cast
+from weakref import ReferenceType, WeakValueDictionary, ref
+
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from .. import _torch
+from ..dispatch._walk import has_plain_storage, set_attributes
+
+
+class Owner(Protocol):
+    def note_plain_backward(self) -> None: ...
+
+
+class OpenBlock(Protocol):
+    thread: int
+
+    def cover(self, listener: Listener) -> None: ...
+
+
+class Listener:
+    """The hook of one parameter, which keeps it alive.
+
+    It calls whatever is in its slot, so that a block's own backward runs no Python per parameter.
+
+    Attributes:
+        weight: the parameter, if it is to be unscaled even without an optimizer.
+    """
+
+    __slots__ = ("__call__", "__weakref__", "handle", "owner_refs", "tell", "weight")
+    __torch_unserializable__ = True
+
+    def __init__(self) -> None:
+        self.owner_refs: list[ReferenceType[Any]] = []
+        self.weight: Callable[[], Tensor | None] = _nothing
+        self.handle: RemovableHandle | None = None
+        self.tell = self.__call__ = partial(_tell, ref(self))
+
+    def owners(self) -> list[Any]:
+        return [owner for reference in self.owner_refs if (owner := reference())]
+
+
+_listeners: WeakValueDictionary[int, Listener] = WeakValueDictionary()  # by the parameter's id
+_ignore: Callable[[Tensor], None] = cast("deque[Tensor]", deque(maxlen=0)).append
+
+open_blocks: list[ReferenceType[OpenBlock]] = []
+"""The innermost comes last. One that Ctrl-C has left behind drops out by itself."""
+
+
+def _nothing() -> None:
+    return None
+
+
+@_torch.disable_dynamo
+def _tell(reference: ReferenceType[Listener], grad: Tensor) -> None:
+    listener: Any = reference()
+    blocks = [block for each in reversed(open_blocks) if (block := each())]
+    # Backward runs a CPU's ops in the thread that called it, and an accelerator's in its own.
+    here = [block for block in blocks if block.thread == threading.get_ident()]
+    candidates = here if here or grad.is_cpu else blocks
+    if candidates:
+        candidates[0].cover(listener)
+    else:
+        for owner in listener.owners():
+            owner.note_plain_backward()
+
+
+def listener_of(param: Tensor) -> Listener:
+    listener = _listeners.get(id(param)) or _listeners.setdefault(id(param), Listener())
+    if listener.handle is None and _can_hook(param):
+        trainable = param.requires_grad
+        try:  # torch hooks only a trainable parameter, and a frozen one may be unfrozen later.
+            listener.handle = param.requires_grad_().register_hook(cast(Any, listener))
+        finally:
+            param.requires_grad_(trainable)
+    return listener
+
+
+def _can_hook(param: Tensor) -> bool:
+    if nn.parameter.is_lazy(param) or not param.is_leaf or param.is_inference():
+        return False
+    return param.is_floating_point() or param.is_complex()
+
+
+def owners_of(param: Tensor) -> list[Any]:
+    listener = _listeners.get(id(param))
+    return [] if listener is None else listener.owners()
+
+
+def claim(owner: Owner, params: Iterable[Tensor]) -> list[Listener]:
+    listeners = list(map(listener_of, params))
+    for listener in listeners:
+        others = [other for other in listener.owners() if other is not owner]
+        listener.owner_refs = list(map(ref, [*others, owner]))
+    return listeners
+
+
+def watch(params: Iterable[Tensor]) -> None:
+    """Has a block cover these even where reentrant checkpointing hides them from its loss."""
+    for param in params:
+        if not nn.parameter.is_lazy(param) and has_plain_storage(param) and not owners_of(param):
+            listener_of(param).weight = ref(param)
+
+
+def mute(listeners: list[Listener]) -> None:
+    set_attributes(listeners, "__call__", [_ignore] * len(listeners))
+
+
+def unmute(listeners: list[Listener], calls: Sequence[Any]) -> None:
+    set_attributes(listeners, "__call__", calls)
+
+
+def stop_listening() -> None:
+    for listener in list(_listeners.values()):
+        if listener.handle is not None:
+            listener.handle.remove()
+    _listeners.clear()

@@ -1,0 +1,158 @@
+"""One `scale_loss` block, over every parameter that its loss reaches."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..combine._ranks import Group, has_peers
+from ..dispatch._walk import leaves_of
+from . import _arrivals
+from ._gradients import Gradients, live_gradients
+from ._overflow import Scaler, no_overflow
+from ._store import GradStore
+
+
+class Block:
+    """`members` are the gradients of the optimizers that it was given.
+
+    Another optimizer joins as a *guest*, when the first gradient for it arrives. A parameter in no
+    optimizer under amp is a *stray*: it is unscaled too, and gets a zero in place of an overflow.
+    """
+
+    def __init__(
+        self, members: list[Gradients], scaler: Scaler, checks: bool, delay_unscale: bool
+    ) -> None:
+        self.thread = threading.get_ident()
+        self._members, self._scaler = members, scaler
+        self._checks, self._sends = checks, not delay_unscale
+        self._opened: list[Gradients] = []
+        self._strays: list[GradStore] = []
+        self._stray_ids: set[int] = set()
+        self._reference = weakref.ref(self, _forget)
+
+    def open(self, loss: Tensor) -> Tensor:
+        """Returns the scaled loss. A refusal comes before anything has changed."""
+        for gradients in self._members:
+            gradients.prepare_block()
+        known = self._members[0].store.ledger.rows
+        others = [leaf for leaf in leaves_of(loss) if id(leaf) not in known]
+        _arrivals.open_blocks.append(self._reference)
+        for gradients in self._members:
+            # Two optimizers' early collectives could come in another order on another rank.
+            self._open(gradients, overlap=len(self._members) == 1)
+        if others:
+            self._open_strays(others)
+        return self._scaler.apply(loss)
+
+    def cover(self, listener: _arrivals.Listener) -> None:
+        """A gradient is about to arrive for a parameter that no open optimizer has."""
+        weight = listener.weight()
+        if weight is not None and id(weight) not in self._stray_ids:
+            self._open_strays([weight])
+        owners = listener.owners()
+        if owners and not any(owner.is_in_block for owner in owners):
+            owners[-1].prepare_block()
+            self._open(owners[-1], overlap=False)
+
+    def close(self, loss: Tensor, delay_overflow_check: bool) -> None:
+        scaler, inv_scale = self._scaler, None
+        self._close(scaler.found_inf if self._checks else None, complete=True)
+        if self._checks:
+            waits, loss, shared = delay_overflow_check or not self._sends, loss.detach(), []
+            if has_peers():
+                shared = self._groups_for_guests()
+            for gradients in self._opened:
+                is_member = gradients in self._members
+                held_back = gradients.wait_for(scaler, loss, shared, reports=is_member)
+                # The ranks must agree, and only the block that reduces shows each the others' infs.
+                waits |= held_back and is_member
+            if not waits:
+                inv_scale = scaler.update(loss)[1]
+        for gradients in self._opened:
+            gradients.pin_inv_scale(inv_scale)
+        self._opened = []
+
+    def abandon(self) -> None:
+        """After an exception the gradients are unscaled as ever, but the scale does not move."""
+        found_inf = no_overflow(self._scaler.found_inf.device) if self._checks else None
+        self._close(found_inf, complete=False)
+        for gradients in self._opened:
+            gradients.pin_inv_scale()
+            if found_inf is not None:
+                gradients.overflow.set_skip(found_inf)
+        self._opened = []
+
+    def give_up(self) -> None:
+        """After an exception in `open`, `close` or `abandon`, only clearing can mend the rest."""
+        _forget(self._reference)
+        for gradients in self._opened:
+            gradients.give_up_block()
+        for store in self._strays:
+            store.ledger.in_block = False
+
+    def _open(self, gradients: Gradients, overlap: bool) -> None:
+        self._opened.append(gradients)
+        gradients.open_block(self._scaler, self._sends, overlap)
+
+    def _open_strays(self, leaves: list[Tensor]) -> None:
+        """Opens those of `leaves` that are parameters in no optimizer."""
+        weights = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and _is_stray(leaf)]
+        if weights:
+            for _, gradients in live_gradients():  # A script may have just added them to a group.
+                if gradients.policy.device is not None:
+                    gradients.refresh()
+        weights = list(filter(_is_stray, weights))
+        if not weights:
+            return
+        store, scale = GradStore(weights), None if self._scaler.is_one else self._scaler.scale
+        self._strays.append(store)
+        self._stray_ids.update(map(id, weights))
+        store.enlist()
+        if store.any():
+            store.rescale(scale, None)
+            if has_peers():  # A wrapper may average them.
+                store.carry(scale, None)
+        store.begin_block(scale, is_whole=False)
+
+    def _close(self, found_inf: Tensor | None, complete: bool) -> None:
+        _forget(self._reference)
+        opened, count = self._opened, len(self._members)
+        if len(opened) > count + 1:  # Guests arrive in another order on another rank.
+            opened[count:] = [each for _, each in live_gradients() if each in opened[count:]]
+        for gradients in opened:
+            gradients.end_backward(complete)
+        for gradients in opened:
+            gradients.close_block(found_inf)
+        if self._strays:
+            self._close_strays(found_inf)
+
+    def _close_strays(self, found_inf: Tensor | None) -> None:
+        inv_scale: Any = None if self._scaler.is_one else self._scaler.inv_scale
+        for store in self._strays:
+            store.end_backward()
+            # The other ranks may know nothing of these gradients, and all must take the same steps.
+            store.close(inv_scale, None if has_peers() else found_inf, defers=False, hides=False)
+        if found_inf is not None and inv_scale is not None:
+            for store in self._strays:
+                store.wipe(found_inf)
+
+    def _groups_for_guests(self) -> list[Group]:
+        """A guest's inf may be on one rank only. Whether there could be one, every rank knows."""
+        unlisted = (each for _, each in live_gradients() if each not in self._members)
+        if not any(each.policy.device is not None for each in unlisted):
+            return []
+        return [group for each in self._members for group in each.reducer.replicas()]
+
+
+def _is_stray(param: Tensor) -> bool:
+    """It also hooks a lazy parameter, which could not be hooked before its first forward pass."""
+    return not _arrivals.listener_of(param).owners()
+
+
+def _forget(reference: Any) -> None:
+    if reference in _arrivals.open_blocks:
+        _arrivals.open_blocks.remove(reference)

@@ -1,0 +1,308 @@
+"""Moves some weights' gradients between autograd's slots and where a script or a step reads them.
+
+Between blocks the gradients are in one of two states:
+
+- *deferred*: nobody has read them, so they wait in the `Ledger` with the factor that they lack.
+- *settled*: each is true, and in its slot or, if it is wider than its weight, in its `Gradient`.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..dispatch import _walk
+from ..dispatch._column import ABSENT, Column
+from ..dispatch._router import GradStats, Scale
+from ..weights._weight import Ledger, gradient_of
+from ._narrow_sums import NarrowSums
+from ._reader import SLOT, GradReader, zero_grads
+from ._views import CombineOptions, FlatGrads
+
+
+class GradStore:
+    """The gradients of `weights`.
+
+    Attributes:
+        wide: the rows whose true gradient is wider than the weight.
+        slots, sums: read what is in autograd's slots, and the settled gradients.
+        flat: None without `combine_grad`.
+        may_defer: every weight has a `Gradient`, so a read of `.grad` cannot go unnoticed.
+    """
+
+    def __init__(
+        self,
+        weights: list[Tensor],
+        combine: CombineOptions | None = None,
+        lent: bool = False,
+        narrow: bool = False,
+        owns: bool = True,
+    ) -> None:
+        """
+        Args:
+            lent: backward leaves the gradients in memory that DDP will use again.
+            narrow: unread gradients add up without being widened.
+            owns: false for an optimizer outside amp, which reads `.grad` as a script does.
+        """
+        self.weights, self.slots = weights, GradReader(weights, SLOT if owns else "grad")
+        records: list[Any] = list(map(gradient_of, weights)) if owns else [None] * len(weights)
+        self._records = list(filter(None, records))
+        self.wide = [row for row, record in enumerate(records) if record and record.dtype]
+        self._wide_records = GradReader([records[row] for row in self.wide])
+        holders = [x if x and x.dtype else weight for x, weight in zip(records, weights)]
+        self.sums = GradReader(holders) if self.wide else self.slots
+        self._dtypes = [(x and x.dtype) or None for x in records]
+        self.flat = combine and FlatGrads(weights, self._dtypes, combine, lent)
+        self.may_defer = all(records) and not lent
+        rows = {id(weight): row for row, weight in reversed(list(enumerate(weights)))}
+        self.ledger = Ledger(self, rows)
+        self._ledgers = [self.ledger] * len(self._records)
+        self._narrow = NarrowSums()
+        self._stats, self._rescale, self._unscale = GradStats(), Scale(), Scale()
+        self._scale: Tensor | None = None  # that of the open block
+        self._is_narrow, self._is_shown, self._is_whole_in_block = narrow, False, False
+        self._defers_sums = False  # What is deferred has been unscaled and widened already.
+
+    def enlist(self) -> None:
+        """From now on, the weights look for their gradients here."""
+        if not _walk.same_objects(_walk.attributes(self._records, "ledger"), self._ledgers):
+            for ledger in set(_walk.attributes(self._records, "ledger")) - {self.ledger}:
+                if ledger.deferred is not None:
+                    _walk.attributes([x for x in self.weights if id(x) in ledger.rows], "grad")
+            _walk.set_attributes(self._records, "ledger", self._ledgers)
+
+    def any(self) -> bool:
+        deferred = self.ledger.deferred
+        if deferred is not None and any(grad is not ABSENT for grad in deferred.tensors):
+            return True
+        return self.slots.any() or self._wide_records.any()
+
+    def first_grad(self) -> Tensor | None:
+        deferred = self.ledger.deferred
+        grads = deferred.tensors if deferred else _walk.attributes(self.sums.holders, SLOT, ABSENT)
+        return next((grad for grad in grads if grad is not ABSENT), None)
+
+    # A backward pass.
+
+    def rescale(self, scale: Tensor | None, overflowed: Tensor | None) -> None:
+        """Brings what backward will add to to its `scale`, or to zero if the flag is set."""
+        factor, ledger = None, self.ledger
+        stays_narrow = self._is_narrow and not self._defers_sums
+        if ledger.deferred is not None and (stays_narrow or not self.wide):
+            grads, factor = self._take_deferred()
+            self.slots.put(grads.tensors)  # They are still unread.
+        else:
+            self.settle()
+            self._is_shown = True
+        if overflowed is not None and overflowed.is_cpu:
+            self.wipe(overflowed)
+        factor = _product(_unless(overflowed, scale), factor)
+        if factor is not None:
+            self._rescale(factor, x=self.slots.read_for_writing())
+
+    def set_narrow_sums_aside(self, is_sent: bool) -> None:
+        self._narrow.set_aside(self.weights, is_sent)
+
+    def begin_block(self, scale: Tensor | None, is_whole: bool) -> None:
+        """With `is_whole`, a script that reads `.grad` in the block finds the sum so far in it."""
+        self._scale, self._is_whole_in_block, self.ledger.in_block = scale, is_whole, True
+        for views in self.flat.kept if self.flat else ():
+            views.attach_zeros(self._narrow.is_aside)
+
+    def carry(
+        self, scale: Tensor | None, overflowed: Tensor | None, rows: list[int] | None = None
+    ) -> None:
+        """Rounds the wide sums into the slots, where a reducer looks for what to average."""
+        holders, sums, scaled, scale = self.sums.holders, [], [], _unless(overflowed, scale)
+        for row in self.wide if rows is None else rows:
+            weight, total = self.weights[row], holders[row]._grad
+            if total is None:
+                continue
+            holders[row]._grad = None
+            if total.is_sparse or weight._grad is not None:
+                total = (total if scale is None else total * scale.to(total.device)).to(
+                    weight.dtype
+                )
+                weight._grad = total if weight._grad is None else _add(weight._grad, total)
+            else:
+                weight._grad = torch.empty_like(weight)
+                sums.append(total)
+                scaled.append(weight._grad)
+        self._rescale(scale, x=Column.of(sums), out=Column.of(scaled))
+
+    def complete_in_block(self, weight: Tensor) -> None:
+        if self._is_whole_in_block:
+            self._narrow.add(weight)
+            row = self.ledger.rows[id(weight)]
+            if self._dtypes[row]:
+                self.carry(self._scale, None, [row])
+
+    def forget_in_block(self, weight: Tensor) -> None:
+        self._narrow.forget(weight)
+
+    def end_backward(self) -> None:
+        """Comes after any averaging."""
+        for views in self.flat.kept if self.flat else ():
+            views.detach_unwritten()
+        self._narrow.finish()
+
+    def close(
+        self, inv_scale: Tensor | None, found_inf: Tensor | None, defers: bool, hides: bool
+    ) -> None:
+        """Unscales and checks what is in the slots.
+
+        With `hides`, unread gradients go to the ledger, so that a clip can be left pending on them.
+        With `defers` as well, they are only checked, and the inverse scale is left pending too.
+        The caller must then replace `ledger.factor` with a tensor that will not change.
+        """
+        ledger, flat = self.ledger, self.flat
+        hides &= self.may_defer and not (self._is_shown or (flat and flat.was_shown))
+        grads, self._is_shown = self.slots.read(is_fresh=True), False
+        hides &= not grads.survey.has_opaque
+        self._defers_sums = not defers
+        for views in flat.kept if flat else ():
+            if views is not flat.sums or (hides and defers):  # or else the unscale gathers them
+                grads = views.gather(self.slots, grads)
+        if hides and defers:
+            ledger.norms = self._stats(grads, 2.0, inv_scale, found_inf)
+            ledger.factor, ledger.deferred = inv_scale, grads
+            self.slots.drop()
+        else:
+            self._add_to_sums(grads, inv_scale, found_inf)
+            if hides:
+                ledger.deferred = self.sums.read(is_fresh=True)
+                self.sums.drop()
+        ledger.in_block = False
+
+    # Between the passes.
+
+    def settle(self) -> None:
+        ledger = self.ledger
+        if ledger.in_block:
+            return
+        with torch.inference_mode(False):
+            if ledger.deferred is not None:
+                grads, factor = self._take_deferred()
+                if self._defers_sums:
+                    self.sums.put(grads.tensors)
+                    self.multiply(factor)
+                else:
+                    self.slots.put(grads.tensors)
+                    self._add_to_sums(self.slots.read(is_fresh=True), factor, None)
+            elif self.wide and any(self.weights[row]._grad is not None for row in self.wide):
+                self._add_to_sums(self.slots.read(), None, None)  # A plain backward left these.
+
+    def read(self) -> tuple[Column, Tensor | None]:
+        """The gradients as they are kept, and the factor that makes them true."""
+        ledger = self.ledger
+        if ledger.deferred is None:
+            self.settle()
+            return self.sums.read(), None
+        if ledger.deferred.layout is None:  # The script has dropped some.
+            ledger.deferred = Column.of(ledger.deferred.tensors)
+        return ledger.deferred, ledger.factor
+
+    def multiply(self, factor: Tensor | None) -> None:
+        """Multiplies the settled gradients."""
+        if factor is not None:
+            self._rescale(factor, x=self.sums.read_for_writing())
+
+    def wipe(self, overflowed: Tensor) -> None:
+        """Zeroes the gradients if the flag is set, with no sync."""
+        if overflowed.is_cpu and overflowed:
+            self.zero(set_to_none=False)
+        elif not overflowed.is_cpu:
+            self.settle()
+            self.multiply(_unless(overflowed, None))
+
+    def zero(self, set_to_none: bool) -> None:
+        ledger = self.ledger
+        self._narrow.clear()
+        if set_to_none:
+            ledger.deferred = ledger.factor = ledger.norms = None
+            self._is_shown = False
+            self.slots.drop()
+            self._wide_records.drop()
+        elif ledger.deferred is not None:
+            zero_grads(ledger.deferred.tensors)
+            ledger.factor = ledger.norms = None
+        else:
+            self.slots.zero()
+            self._wide_records.zero()
+        if self.flat:
+            self.flat.zero_if_shown()
+
+    def drop_low_bits(self) -> None:
+        self._narrow.clear()
+
+    def _take_deferred(self) -> tuple[Column, Tensor | None]:
+        ledger, taken = self.ledger, self.read()
+        ledger.deferred = ledger.factor = ledger.norms = None
+        return taken
+
+    def _add_to_sums(self, grads: Column, factor: Tensor | None, found_inf: Tensor | None) -> None:
+        """Settles `grads`, which are in the slots: each sum becomes itself + grad * factor."""
+        if len(self.wide) < len(self.weights):
+            grads = self.slots.apart(grads)
+        if not (self.wide or self.flat):
+            if factor is not None:
+                self._unscale(factor, found_inf, x=grads)
+            elif found_inf is not None:
+                self._stats(grads, torch.inf, None, found_inf)
+            return
+        sums = _walk.attributes(self.sums.holders, SLOT, ABSENT)
+        adds = self._wide_records.any()
+        if grads.survey.has_opaque or (adds and any(_walk.attributes(sums, "is_sparse"))):
+            grads = self._add_sparse(grads, sums, factor, found_inf)
+        views = self.flat.sums.fit(grads) if self.flat else None
+        out, addend = list(views.tensors) if views else [ABSENT] * len(sums), [ABSENT] * len(sums)
+        for row in grads.present():
+            if self._dtypes[row]:
+                addend[row] = sums[row]
+                if out[row] is ABSENT:
+                    out[row] = sums[row]
+                if out[row] is ABSENT:
+                    out[row] = torch.empty_like(grads.tensors[row], dtype=self._dtypes[row])
+            if out[row] is not ABSENT:
+                sums[row] = out[row]
+        columns = {"x": grads, "out": Column.of(out)}
+        if adds:
+            columns["addend"] = Column.of(addend)
+        self._unscale(factor, found_inf, **columns)
+        self.slots.drop()
+        self.sums.put(sums)
+        if self.flat:
+            self.flat.sums.zero_idle(sums)
+
+    def _add_sparse(
+        self, grads: Column, sums: list[Tensor], factor: Tensor | None, found_inf: Tensor | None
+    ) -> Column:
+        """Settles the wide rows with a sparse side into `sums`, and returns the other gradients."""
+        rest = list(grads.tensors)
+        for row in self.wide:
+            if rest[row] is not ABSENT and (rest[row].is_sparse or sums[row].is_sparse):
+                new, rest[row] = rest[row].to(self._dtypes[row], copy=True), ABSENT
+                new = new.coalesce() if new.is_sparse else new
+                Scale()(factor, found_inf, x=Column.of([new]))
+                sums[row] = new if sums[row] is ABSENT else _add(sums[row], new)
+        return Column.of(rest)
+
+
+def _add(first: Tensor, second: Tensor) -> Tensor:
+    total = second + first if first.is_sparse else first + second
+    return total.coalesce() if total.is_sparse else total
+
+
+def _unless(overflowed: Tensor | None, scale: Tensor | None) -> Tensor | None:
+    """`scale`, or on a device whose flag is set a zero, which wipes out an inf too."""
+    if overflowed is None or overflowed.is_cpu:
+        return scale
+    return (torch.ones_like(overflowed) if scale is None else scale).masked_fill(overflowed != 0, 0)
+
+
+def _product(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return first * second

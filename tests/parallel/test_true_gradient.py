@@ -1,0 +1,157 @@
+"""One true gradient on several ranks, against fp32 torch under its own DDP."""
+
+import tempfile
+from contextlib import ExitStack, contextmanager, nullcontext
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import apex_adapt
+from apex_adapt import amp, optimizers, parallel
+from tests.gradients import sequences
+from tests.gradients.test_accumulation import inputs
+from tests.parallel.training import assert_same_everywhere
+from tests.training import backward, initialize
+
+KINDS = "block step zero_grad model_zero_grad plain_backward fused_clip torch_clip edit look"
+ODDS = {kind: sequences.ODDS[kind] for kind in [*KINDS.split(), "write_weight", "write_master"]}
+
+
+class OnRanks:
+    """Each rank has gradients of its own, and a block with `delay_unscale` keeps them to itself."""
+
+    def initialize(self):
+        super().initialize(**self.options())
+        self.net = self.wrap()
+
+    def loss(self, action, overflowing=None):
+        slopes = {i: action.slopes.get(i, 0) + dist.get_rank() for i in range(4)}
+        return self.net(slopes, overflowing)
+
+    def block(self, action):
+        if action.delay == "delay_unscale":
+            with self.no_sync():
+                super().block(action)
+        (super().plain_backward if action.hidden else super().block)(action._replace(delay=""))
+
+
+class Plain(OnRanks, sequences.Side):
+    options = dict
+
+    def make(self):
+        super().make()
+        self.model.parts[4:].requires_grad_(False)
+
+    def wrap(self):
+        return DistributedDataParallel(self.model)
+
+    def no_sync(self):
+        return self.net.no_sync()
+
+
+class Ours(OnRanks, sequences.UnderAmp):
+    def make(self):
+        super().make()
+        self.model.parts[4:].requires_grad_(False)
+
+    def options(self):
+        return {"combine_ddp": self.setup.ranks == "combine_ddp"}
+
+    def wrap(self):
+        if self.setup.ranks == "combine_ddp":
+            return self.model
+        if self.setup.ranks == "apex":
+            return parallel.DistributedDataParallel(self.model)
+        views = self.setup.ranks == "bucket views"
+        return DistributedDataParallel(self.model, gradient_as_bucket_view=views)
+
+    def no_sync(self):
+        return getattr(self.net, "no_sync", nullcontext)()
+
+
+@pytest.mark.parametrize("scheme", ["torch", "bucket views", "apex", "combine_ddp"])
+def test_random_sequences_agree_with_fp32_torch_under_ddp(rank, scheme):
+    if apex_adapt.device().type != "cpu":
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        for seed in range(20):
+            setup, actions = sequences.draw(seed, 20, ODDS)
+            setup = setup._replace(ranks=scheme, groups=[[0, 1, 2, 3]])
+            # Assigning to a bucket view's `.data` would take the view from torch's own reducer.
+            actions = [x._replace(optimizer=0, way=x.way % 3) for x in actions]
+            failure = sequences.disagreement(setup, actions, folder, (Ours, Plain))
+            assert failure is None, (seed, setup, failure[0], [x.kind for x in failure[1]])
+
+
+@contextmanager
+def holding_back(holder, holds):
+    with ExitStack() as stack:
+        if holds and hasattr(holder, "no_sync"):
+            stack.enter_context(holder.no_sync())
+        yield
+
+
+@pytest.mark.parametrize("storage", ["fp32", "16bit"])
+@pytest.mark.parametrize("sends_every", [1, 512])
+@pytest.mark.parametrize("scheme", ["torch", "bucket views", "apex", "combine_ddp", "sharded"])
+def test_512_micro_batches_add_up(rank, scheme, sends_every, storage):
+    model = net = nn.Linear(64, 1, bias=False).to(apex_adapt.device())
+    kind = parallel.DistributedFusedAdam if scheme == "sharded" else optimizers.FusedAdam
+    optimizer = kind(model.parameters(), storage=storage)
+    options = {"half_dtype": torch.bfloat16, "combine_ddp": scheme == "combine_ddp"}
+    initialize(model, optimizer, opt_level="O2", **options)
+    if scheme == "apex":
+        net = parallel.DistributedDataParallel(model)
+    elif scheme in ("torch", "bucket views"):
+        net = DistributedDataParallel(model, gradient_as_bucket_view=scheme != "torch")
+    for index, x in enumerate(inputs(rank).to(apex_adapt.device()), start=1):
+        holds = index % sends_every > 0
+        with holding_back(optimizer if scheme == "sharded" else net, holds):
+            backward(net(x).sum(), optimizer, delay_unscale=holds and scheme == "combine_ddp")
+    exact = torch.stack([inputs(each).double().sum(0) for each in range(dist.get_world_size())])
+    exact = exact.mean(0)
+    if scheme == "sharded":
+        assert optimizer.grad_norm().item() == pytest.approx(exact.norm().item(), rel=0.003)
+    else:
+        assert (model.weight.grad.cpu().flatten() - exact).norm() / exact.norm() < 0.005
+        assert_same_everywhere([model.weight.grad])
+
+
+@pytest.mark.parametrize("storage", ["fp32", "16bit", "8bit"])
+@pytest.mark.parametrize("scheme", ["wrapped first", "wrapped second", "combine_ddp"])
+def test_ranks_with_different_seeds_start_equal_low_bits_included(rank, scheme, storage):
+    torch.manual_seed(rank)
+    model = net = nn.Linear(64, 64).to(apex_adapt.device())
+    optimizer = optimizers.FusedAdam(model.parameters(), storage=storage)
+    if scheme == "wrapped first":
+        net = DistributedDataParallel(model)
+    initialize(model, optimizer, opt_level="O2", combine_ddp=scheme == "combine_ddp")
+    if scheme == "wrapped second":
+        net = DistributedDataParallel(model)
+    backward(net(torch.randn(64).to(apex_adapt.device())).mean(), optimizer)
+    optimizer.step()
+    assert_same_everywhere([optimizer.fp32_weight(x) for x in model.parameters()])
+
+
+@pytest.mark.parametrize("storage", ["fp32", "16bit"])
+def test_ranks_stay_equal_after_join(rank, storage):
+    model = nn.Linear(8, 8).to(apex_adapt.device())
+    optimizer = optimizers.FusedAdam(model.parameters(), storage=storage)
+    initialize(model, optimizer, opt_level="O2")
+    net = DistributedDataParallel(model)
+    torch.manual_seed(rank)
+
+    def step(factor=1.0):
+        optimizer.zero_grad()
+        backward(net(torch.randn(8).to(apex_adapt.device())).mean() * factor, optimizer)
+        optimizer.step()
+
+    with net.join():
+        for index in range(2 + 2 * rank):
+            step(torch.inf if index == 2 else 1.0)
+    step()
+    scale = torch.tensor([amp.get_loss_scale()], device=apex_adapt.device())
+    assert_same_everywhere([scale, *(optimizer.fp32_weight(x) for x in model.parameters())])
