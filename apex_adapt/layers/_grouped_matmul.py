@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from .. import _torch
 from ..amp import _widen
 from ._matmul import multiply
 from ._op import FLOATS, check, contiguous, declare
@@ -53,7 +54,10 @@ def _torch_has_it(dtype: torch.dtype, device: torch.device) -> bool:
     x = torch.zeros(16, 16, dtype=dtype, device=device)
     if x.is_cpu and x.itemsize == 2 and _widen.is_slow(dtype):
         return False
+    key = _torch.dispatch_key_for_device(device.type)
     try:
+        if not x.is_cpu and not _torch.has_kernel_for_dispatch_key("aten::_grouped_mm", key):
+            return False
         torch._grouped_mm(x, x.T[None], torch.full((1,), 16, dtype=torch.int32, device=device))
     except (AttributeError, RuntimeError):
         return False

@@ -1,7 +1,7 @@
 """What a model may do to its logits between the head and a loss that is fused.
 
-It reshapes, slices or masks their rows, casts, scales or caps them, or adds a bias. Each such step turns
-one `Formula` of the logits into another, whose terms are arguments of `linear_cross_entropy`.
+It reshapes, slices or masks their rows, casts, scales or caps them, or adds a bias. Each such step
+turns one `Formula` of the logits into another, whose terms `linear_cross_entropy` takes.
 """
 
 from __future__ import annotations

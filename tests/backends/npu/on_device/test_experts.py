@@ -1,12 +1,11 @@
 """A mixture of experts on the NPU, whose numbers the conformance suite checks."""
 
-import pytest
 import torch
 
 from apex_adapt import layers
-from apex_adapt_backends.npu import _chip
+from tests.backends.npu.on_device.twins import later_generations_only
 
-pytestmark = pytest.mark.skipif(_chip.is_first_generation(), reason="it has no grouped matmul")
+pytestmark = later_generations_only
 
 
 def mixture(count, index):
