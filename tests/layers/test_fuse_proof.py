@@ -22,8 +22,8 @@ SETTINGS = SimpleNamespace(capped=False)
 
 
 @pytest.fixture(autouse=True)
-def gates_at_any_size(profile_keys):
-    profile_keys(ops={"gated": "cpu"})
+def kernels_at_any_size(profile_keys):
+    profile_keys(ops={"gated": "cpu", "norm": "cpu"})
 
 
 class MLP(nn.Module):
@@ -114,7 +114,7 @@ def clamps_in_float16(m, x):
 
 DO_MORE = [
     (keeps_a_penalty, "assigns self.penalty"),
-    (keeps_it_past_setattr, "failed on a trial"),
+    (keeps_it_past_setattr, "contents of self.__dict__"),
     (keeps_it_on_the_class, "assigns MLP.penalty"),
     (keeps_it_in_a_default, "changes a list"),
     (counts_in_a_global, "assigns a global"),
@@ -130,6 +130,7 @@ DO_MORE = [
     (lambda m, x: torch.distributed.all_reduce(y := plain(m, x)) or y, "all_reduce"),
     (lambda m, x: x if random.random() < 1e-9 else plain(m, x), "calls random.random"),
     (lambda m, x: x if m.training and torch.rand(()) < 1e-9 else plain(m, x), "calls torch.rand"),
+    (lambda m, x: y[0] if isinstance(y := plain(m, x), tuple) else y, "the type of"),
     (lambda m, x: x if x.dim() == 7 else plain(m, x), "`dim`"),
     (lambda m, x: m.down(m.hidden(x)[:, :1000]), "indexes"),
     (lambda m, x: m.down(m.hidden(x).split(1000, 1)[0]), "size of its input"),
@@ -189,6 +190,14 @@ def test_a_change_to_whatever_the_code_reads_is_followed(
         assert not torch.allclose(mlp(x), before)
     assert torch.equal(mlp(x), before)
     assert is_fused(mlp(x), "FusedGated")
+
+
+def test_a_submodule_that_is_taken_away_is_no_longer_called():
+    mlp, x = MLP(lambda m, x: m.last(plain(m, x)) if m.last else plain(m, x)), torch.randn(3, 8)
+    mlp.last = nn.Tanh()
+    assert layers.fuse_layers(mlp).fused
+    before, mlp.last = mlp(x), None
+    assert_close(mlp(x).tanh(), before)
 
 
 def test_a_context_variable_is_followed(profile_keys):

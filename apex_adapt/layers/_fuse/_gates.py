@@ -229,6 +229,11 @@ class _GateTrial(Trial):
         self.steps.append(_Step(name, (self._index_of(args[0]),)))
         return self._add_leaf(getattr(module, "out_features", self.free))
 
+    def class_of(self, value: Any) -> type:
+        if isinstance(value, Traced) and self.sources(value) & self._noise.keys():
+            self.refuse("depends on the type of a submodule's result")
+        return super().class_of(value)
+
     def _add(self, result: Traced) -> Traced:
         self._results.append(result)
         return result

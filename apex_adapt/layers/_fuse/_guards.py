@@ -38,7 +38,8 @@ class Guards:
             if now is not then and not _equal(now, then):
                 return False
         for name, guards in self.parts.items():
-            if not guards.hold(member(owner, name)):
+            part = member(owner, name)
+            if part is None or not guards.hold(part):
                 return False
         for other, name, then in self.elsewhere:
             now = getattr(other, name, ABSENT)

@@ -133,10 +133,8 @@ class Sandbox:
         home = getattr(real, "__module__", None) or ""
         if home == "math" or any(real is function for function in _ASK_FOR_TRACERS):
             return real(*args, **kwargs)
-        if (
-            isinstance(getattr(real, "__self__", None), (ContextVar, dict))
-            and real.__name__ == "get"
-        ):
+        holder = getattr(real, "__self__", None)
+        if isinstance(holder, (ContextVar, dict)) and real.__name__ == "get":
             answer = self._seen_as(_Answer(partial(real, *self._real(args))))
             self.guard(answer, "now", answer.real.now)
             return self.see(answer.real.now, callee.name)
@@ -252,9 +250,12 @@ def _stand_in(sandbox: Sandbox, seen: Seen) -> Any:
     def assign(self: Any, name: str, *value: Any) -> None:
         sandbox.refuse(f"assigns {seen.name}.{name}")
 
+    def look_into(self: Any, *args: Any) -> None:
+        sandbox.refuse(f"uses the contents of {seen.name}")
+
     def is_true(self: Any) -> bool:
         if hasattr(seen.real, "__len__") or hasattr(seen.real, "__bool__"):
-            sandbox.refuse(f"looks into {seen.name}")
+            look_into(self)
         return True
 
     def equals(self: Any, other: Any) -> bool:
@@ -269,6 +270,7 @@ def _stand_in(sandbox: Sandbox, seen: Seen) -> Any:
         "__setattr__": assign,
         "__delattr__": assign,
         "__call__": staticmethod(partial(sandbox.call, seen)),
+        **dict.fromkeys(["__getitem__", "__setitem__", "__contains__", "__len__"], look_into),
         "__bool__": is_true,
         "__eq__": equals,
         "__hash__": object.__hash__,

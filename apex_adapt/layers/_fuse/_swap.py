@@ -27,7 +27,7 @@ class Fused:
     """What the mixin fuses, if that is not the whole module."""
 
     _facts: ClassVar[tuple[str, ...]] = ()
-    """The attributes in which the module keeps what its trial found."""
+    """The attributes in which the module keeps what `fuse_layers` found."""
 
     _is_for_tracers: ClassVar[bool] = True
     """Whether the compiler gets the fused form, or else the model's code, to fuse by itself."""

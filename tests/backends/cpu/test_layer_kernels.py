@@ -40,6 +40,18 @@ def test_results_do_not_depend_on_the_thread_count(profile_keys):
     )
 
 
+@pytest.mark.parametrize("has_dlpack", [True, False])
+def test_a_kernel_itself_refuses_a_tensor_that_is_not_in_memory(has_dlpack, monkeypatch):
+    if not has_dlpack:  # as with an older torch
+        monkeypatch.setattr(torch.Tensor, "__dlpack_c_exchange_api__", None, raising=False)
+    x, short = torch.randn(4, 8)[1:], torch.ones(4, 8)[1:]
+    short.untyped_storage().resize_(4 * 31)
+    torch.testing.assert_close(run("gated", x, x, "silu"), x * x * x.sigmoid())
+    for wrong in (short, torch._neg_view(x), torch._efficientzerotensor(3, 8)):
+        with pytest.raises(ValueError, match="up is not in memory"):
+            run("gated", x, wrong, "silu")
+
+
 @pytest.mark.parametrize("isa", CPU.instruction_sets)
 def test_the_exponential_is_within_4_ulps_over_its_range(isa, monkeypatch):
     monkeypatch.setattr(CPU, "instruction_set", isa)
