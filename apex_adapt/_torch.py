@@ -27,8 +27,13 @@ ExcludeDispatchKeyGuard = torch._C._ExcludeDispatchKeyGuard
 OpOverload = torch._ops.OpOverload
 all_op_names = torch._C._dispatch_get_all_op_names
 dispatch_key_for_device = torch._C._dispatch_key_for_device
+dispatch_library = torch._C._dispatch_library
 has_kernel = torch._C._dispatch_has_kernel
 has_kernel_for_dispatch_key = torch._C._dispatch_has_kernel_for_dispatch_key
+is_key_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
+ops: Any = torch._ops
+parse_dispatch_key = torch._C._dispatch_key_parse
+set_key_included = vars(torch._C)["_dispatch_tls_set_dispatch_key_included"]
 
 # Modes, transforms and tracers.
 DisableAutocast = torch._C._DisableAutocast
@@ -39,12 +44,17 @@ are_functorch_transforms_active = torch._C._are_functorch_transforms_active
 disable_dispatch_modes = _python_dispatch._disable_current_modes
 current_dispatch_mode = _python_dispatch._get_current_dispatch_mode
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
+function_mode_at = torch._C._get_function_stack_at
+function_mode_count = torch._C._len_torch_function_stack
 functorch_config = _functorch_config
 is_functorch_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_jit_tracing = torch._C._is_tracing
 is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
+pop_function_mode = torch._C._pop_torch_function_stack
 pop_mode_temporarily = _python_dispatch._pop_mode_temporarily
+push_function_mode = torch._C._push_on_torch_function_stack
+set_frame_compiler = torch._C._dynamo.eval_frame.set_eval_frame
 
 # Autograd.
 FunctionBase = torch._C._FunctionBase
@@ -87,12 +97,14 @@ def disable_dynamo(function: _Function) -> _Function:
     return cast(_Function, torch._disable_dynamo(function))  # type: ignore[attr-defined]
 
 
-def dynamo_modules() -> tuple[Any, Callable[[], Any]]:
-    """The compiler's code for `nn.Module`s, and what gives its current trace. Slow to import."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-    from torch._dynamo.variables import nn_module
-
-    return nn_module, InstructionTranslator.current_tx
+def skip_frames_of(function: Callable[..., Any]) -> None:
+    """The compiler starts no graph at this function, but may inline it or compile what it calls."""
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+    else:  # before torch 2.7
+        frames.skip_code(function.__code__)
 
 
 ATTRIBUTES = {
@@ -132,6 +144,7 @@ ATTRIBUTES = {
     "GradScaler": ("_get_scale_async", "_per_optimizer_states"),
     "torch.autograd.forward_ad": ("_current_level",),
     "torch.autograd.profiler": ("_prepare_profiler",),
+    "torch._ops": ("_HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS", "_higher_order_ops"),
     "torch.jit._builtins": ("_find_builtin", "_register_builtin"),
     "torch.ops.aten": ("_amp_update_scale_",),
     "torch.ops.mkldnn": ("_is_mkldnn_bf16_supported", "_is_mkldnn_fp16_supported"),
