@@ -37,6 +37,7 @@ set_key_included = vars(torch._C)["_dispatch_tls_set_dispatch_key_included"]
 
 # Modes, transforms and tracers.
 DisableAutocast = torch._C._DisableAutocast
+DisableFuncTorch = torch._C._DisableFuncTorch
 DisableTorchFunction = torch._C.DisableTorchFunction
 DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
@@ -110,7 +111,7 @@ def skip_frames_of(function: Callable[..., Any]) -> None:
 ATTRIBUTES = {
     "Tensor": ("_base", "_grad", "_is_zerotensor", "_use_count", "_version"),
     "DTensor": ("_local_tensor",),
-    "autograd.Node": ("_sequence_nr",),
+    "autograd.Node": ("_input_metadata", "_saved_approximate", "_saved_self", "_sequence_nr"),
     "OpOverload": ("_schema",),
     "Library": ("_destroy",),
     "Module": (

@@ -12,6 +12,7 @@ from apex_adapt._bench.update import large, narrow, small
 
 from . import (
     accelerator,
+    activations,
     compositions,
     contrib_kernels,
     dropin,
@@ -32,6 +33,7 @@ from . import (
 
 _DEFAULT: tuple[results.Benchmark, ...] = (
     *(whole_step.whole_step, whole_step.whole_step_bf16, whole_step.whole_step_small_vocabulary),
+    whole_step.host_bound,
     *(iteration.real_model, iteration.against_fp32, memory.long_run),
     *(large, small, update.step, update.python_calls, update.scaling),
     *(narrow, storage.storage_peer, storage.storage_memory),
@@ -45,6 +47,8 @@ _DEFAULT: tuple[results.Benchmark, ...] = (
 _BY_NAME: tuple[results.Benchmark, ...] = (
     *(storage.storage_loss, storage.storage_fine_tune, modern_rules.muon_loss, trainers.trainers),
     *(accelerator.gpt2, accelerator.billion, whole_step.whole_step_billion, layers.layers),
+    *(whole_step.smollm2, whole_step.smollm2_lora, whole_step.smollm2_compiled),
+    *(activations.saved_activations, activations.launches_and_bytes),
 )
 BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (*_DEFAULT, *_BY_NAME)}
 

@@ -90,7 +90,7 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 def autocast_state(x: Tensor) -> Hashable:
     """Equal for two calls on one device if autocast and amp treat their ops alike."""
-    if not (torch._C._is_any_autocast_enabled() or torch._C._len_torch_function_stack()):
+    if not (_torch.is_any_autocast_enabled() or _torch.function_mode_count()):
         return None
     return autocast_dtype(x), _casts.active(), _mixed._is_on()
 

@@ -37,13 +37,12 @@ def kernels(monkeypatch, profile_keys):
 
     def count(op):
         def counted(*args):
-            counts[args[0].name if "update" in op else op] += 1
+            counts[args[0].name if "update" in op or op == "run_layer" else op] += 1
             return kernel(*args)
 
         kernel = getattr(backend, op)
         monkeypatch.setitem(vars(backend), op, counted)
 
-    layers = ("norm", "norm_backward", "softmax_backward")
-    for op in ("scale", "grad_stats", "update", "measure_and_update", *layers):
+    for op in ("scale", "grad_stats", "update", "measure_and_update", "run_layer"):
         count(op)
     return counts

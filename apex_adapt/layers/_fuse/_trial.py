@@ -20,8 +20,8 @@ from typing import Any, Callable, Iterable, Iterator, NoReturn, Sequence
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils._python_dispatch import _disable_current_modes
 
+from ... import _torch
 from ...amp._nested import leaves, map_leaves
 from .._arguments import autocast_dtype
 from ._guards import Guards
@@ -292,8 +292,8 @@ def _bound(function: Any, args: Any, kwargs: Any) -> dict[str, Any]:
 @contextmanager
 def trial_conditions() -> Iterator[None]:
     """A selective checkpoint or a profiler does not see a trial. amp's rules for dtypes apply."""
-    with torch.inference_mode(False), _disable_current_modes():  # noqa: SIM117
-        with warnings.catch_warnings(), torch._C._DisableFuncTorch():
+    with torch.inference_mode(False), _torch.disable_dispatch_modes():  # noqa: SIM117
+        with warnings.catch_warnings(), _torch.DisableFuncTorch():
             warnings.simplefilter("ignore")
             yield
 
