@@ -15,11 +15,13 @@ setup(
         *find_packages(include=["apex_adapt", "apex_adapt.*", "apex_adapt_cli*"]),
         "apex_adapt_backends",
         *(f"apex_adapt_backends.{name}" for name in find_packages("backends")),
+        "apex_adapt_npu_kernels",
         "apex_adapt_profiles",
     ],
     package_dir={
         "apex_adapt": "apex_adapt",
         "apex_adapt_backends": "backends",
+        "apex_adapt_npu_kernels": "csrc_npu/kernels",
         "apex_adapt_profiles": "configs",
     },
     package_data={"apex_adapt": ["py.typed", "profiler/*.css"], "apex_adapt_profiles": ["*.yaml"]},

@@ -15,5 +15,11 @@ borrow_into .venv-npu
   .venv-npu/bin/python -m pip install --quiet --no-deps --no-compile \
     --target .venv-npu/long-term torch-npu==2.7.1
 
+# Triton lies off the path, so that the backend is tested without it too. It has no later wheels.
+if [ ! -d .venv-npu/triton ] && .venv-npu/bin/python -c 'import sys; sys.exit(sys.version_info >= (3, 12))'; then
+  .venv-npu/bin/python -m pip install --quiet --no-deps --target .venv-npu/triton \
+    triton-ascend==3.2.0 ascendnpu-ir==1.2.0
+fi
+
 APEX_CPP_EXT=0 APEX_CUDA_EXT=0 APEX_NPU_EXT=1 PYTHONWARNINGS=ignore .venv-npu/bin/python setup.py \
   --quiet build_ext --build-lib build/npu --build-temp build/npu/temp

@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 import sys
 import warnings
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Callable, Sequence
+from typing import Callable, Iterator, Sequence
 
 from ._doctor import Report
 
@@ -64,16 +65,23 @@ def _probe_backends(report: Report) -> None:
             report["problems"].append(f"backend {name!r} is unavailable: {unavailable}")
 
 
+@contextmanager
+def _warnings_as_problems(report: Report) -> Iterator[None]:
+    """A backend warns when it falls back, and the self-test would pass all the same."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", RuntimeWarning)
+        yield
+    notes = (str(warning.message) for warning in caught if warning.category is RuntimeWarning)
+    known = [state["unavailable"] for state in report["backends"].values() if state["unavailable"]]
+    report["problems"] += [note for note in notes if not any(text in note for text in known)]
+
+
 def _choose_profile(report: Report) -> None:
     from apex_adapt.dispatch._runtime import runtime
     from apex_adapt.dispatch._walk import is_native
 
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", RuntimeWarning)
+    with _warnings_as_problems(report):
         active = runtime()
-    notes = (str(warning.message) for warning in caught if warning.category is RuntimeWarning)
-    known = [state["unavailable"] for state in report["backends"].values() if state["unavailable"]]
-    report["problems"] += [note for note in notes if not any(text in note for text in known)]
     report["profile"] = {
         "name": active.profile.name,
         "chosen": active.chosen_by,
@@ -99,7 +107,8 @@ def _self_test(report: Report) -> None:
     failed = 0
     for case in chosen.values():
         try:
-            case.run()
+            with _warnings_as_problems(report):
+                case.run()
         except Exception as error:
             failed += 1
             report["problems"].append(

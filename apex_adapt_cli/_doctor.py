@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, Dict, Iterator
 
 AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
-_TIMEOUT_SECONDS = 120
+_TIMEOUT_SECONDS = 600  # On an NPU the self-test compiles kernels.
 
 Report = Dict[str, Any]
 
@@ -58,7 +58,7 @@ def _describe_exit(status: int) -> str:
 
 def _versions() -> dict[str, str | None]:
     found: dict[str, str | None] = {"python": platform.python_version()}
-    for name in ("apex-adapt", "apex", "torch", "torch-npu", "pyyaml"):
+    for name in ("apex-adapt", "apex", "torch", "torch-npu", "triton-ascend", "pyyaml"):
         try:
             found[name] = metadata.version(name)
         except metadata.PackageNotFoundError:

@@ -3,3 +3,4 @@ version: 1
 extends: ascend
 match:
   chip: Ascend910B[1-9]*
+triton: true

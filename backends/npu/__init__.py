@@ -1,12 +1,12 @@
-"""The Ascend backend: torch_npu's fused kernels, and plain ops, on whole flat buffers.
+"""The Ascend backend: our Triton kernels, or else torch_npu's ops on whole flat buffers.
 
-No kernel here can skip itself, so the host reads the overflow flag, which is a step's one sync.
+None of torch_npu's can skip itself, so with those the host reads the overflow flag: a step's sync.
 """
 
 from __future__ import annotations
 
 import sys
-from typing import Any, ContextManager, Iterable, Mapping, Sequence
+from typing import Any, Callable, ContextManager, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -16,10 +16,12 @@ from apex_adapt.dispatch.rules import Rule
 
 from .. import _ascend_setup, _native
 from ..reference import ReferenceBackend
-from . import _chip, _gradients, _rules, _tracing
+from . import _chip, _gradients, _rules, _tracing, _triton
 from ._layers import NpuLayers
 
 __all__ = ["NpuBackend"]
+
+_TAKE_SCALARS_ON_DEVICE = ("scale", "grad_stats", "clip_factor", "update_scale", "count_steps")
 
 
 class NpuBackend(NpuLayers, Backend):
@@ -38,10 +40,15 @@ class NpuBackend(NpuLayers, Backend):
     def hardware(self) -> Mapping[str, object] | None:
         if self.unavailable():
             return None
-        return {**_chip.facts(), "extension": "absent" if self._load_extension()[1] else "built"}
+        extension = "absent" if self._load_extension()[1] else "built"
+        return {**_chip.facts(), "extension": extension, "triton": _triton.status()}
 
     def unavailable(self) -> str | None:
         return _chip.problem() if sys.modules.get("torch_npu") else _ascend_setup.diagnose()
+
+    def keeps_scalars_on_host(self, op: str) -> bool:
+        triton = _triton.active()
+        return triton is None or not (op in triton.rules or op in _TAKE_SCALARS_ON_DEVICE)
 
     def device(self) -> torch.device:
         return _chip.device()
@@ -51,6 +58,9 @@ class NpuBackend(NpuLayers, Backend):
 
     def synchronize(self, device: torch.device) -> None:
         _chip.npu().synchronize(device)
+
+    def read_later(self, values: Tensor) -> Callable[[bool], list[float] | None]:
+        return super().read_later(values) if values.is_cpu else _chip.read_later(values)
 
     def record(self, device: torch.device) -> ContextManager[Iterable[dict[str, Any]]]:
         return _tracing.record()
@@ -91,7 +101,11 @@ class NpuBackend(NpuLayers, Backend):
     def scale(
         self, tables: Sequence[Table], factor: Tensor | None, found_inf: Tensor | None
     ) -> None:
-        _gradients.scale(tables, factor, found_inf)
+        triton = _triton.active()
+        left = triton.scale(tables, factor, found_inf) if triton else tables
+        if left and triton and factor is not None:
+            factor = factor.cpu()  # With Triton it may be 0, which torch's form must know.
+        _gradients.scale(left, factor, found_inf)
         _mark_written("scale", tables)
 
     def grad_stats(
@@ -101,7 +115,13 @@ class NpuBackend(NpuLayers, Backend):
         factor: Tensor | None,
         found_inf: Tensor | None,
     ) -> Tensor:
-        return _gradients.partial_norms(tables, order, factor, found_inf)
+        triton = _triton.active()
+        parts, left = (
+            triton.grad_stats(tables, order, factor, found_inf) if triton else ([], tables)
+        )
+        if left:
+            parts.append(_gradients.partial_norms(left, order, factor, found_inf))
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def tensor_norms(self, tables: Sequence[Table], order: float) -> Tensor:
         return _gradients.row_norms(tables, order)
@@ -114,11 +134,16 @@ class NpuBackend(NpuLayers, Backend):
         factor: Tensor | None,
         eps: float = 1e-6,
     ) -> tuple[Tensor, Tensor]:
-        return _gradients.clip_factor(partial_norms, order, max_norm, factor, eps)
+        triton, arguments = _triton.active(), (partial_norms, order, max_norm, factor, eps)
+        result = triton.clip_factor(*arguments) if triton else None
+        return result or _gradients.clip_factor(*arguments)
 
     def update_scale(
         self, state: Tensor, policy: ScalePolicy, found_inf: Tensor, loss: Tensor
     ) -> Tensor:
+        triton = _triton.active()
+        if triton and not state.is_cpu:
+            return triton.update_scale(state, policy, found_inf, loss)
         if loss.is_cpu:
             flag = found_inf.cpu()
         else:  # one read brings both
@@ -128,10 +153,11 @@ class NpuBackend(NpuLayers, Backend):
         return self._reference.update_scale(state, policy, flag, loss)
 
     def count_steps(self, tables: Sequence[Table], skip: Tensor | None) -> None:
-        self._reference.count_steps(tables, skip)
+        (_triton.active() or self._reference).count_steps(tables, skip)
 
     def adopt_weights(self, tables: Sequence[Table]) -> None:
-        _rules.adopt_weights(tables)
+        triton = _triton.active()
+        _rules.adopt_weights(triton.adopt_weights(tables) if triton else tables)
         _mark_written("adopt_weights", tables)
 
     def measure(
@@ -149,9 +175,12 @@ class NpuBackend(NpuLayers, Backend):
     ) -> None:
         if rule.whole_tensor:  # a run has lost the shapes
             self._reference.update(rule, tables, groups, factor, skip)
-        elif not skip:
-            _rules.update(rule, tables, groups, factor)
-            _mark_written(rule.name, tables)
+            return
+        triton = _triton.active()
+        left = triton.update(rule, tables, groups, factor, skip) if triton else tables
+        if left and not skip:
+            _rules.update(rule, left, groups, factor)
+        _mark_written(rule.name, tables)
 
     def _load_extension(self) -> tuple[Any, str | None]:
         """Only once torch_npu is loaded, since the extension links against it."""

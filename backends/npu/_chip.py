@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from functools import lru_cache
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch import Tensor
@@ -70,6 +70,20 @@ def has_base_format(tensor: Tensor) -> bool:
 def constant(value: float, device: torch.device) -> Tensor:
     """Read-only. It is filled on the device, since a copy from the host would cost a sync."""
     return torch.full((), value, dtype=torch.float32, device=device)
+
+
+def read_later(values: Tensor) -> Callable[[bool], list[float] | None]:
+    """Copies to pinned memory, since a copy to any other would wait for the stream."""
+    copy = torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=True)
+    copy.copy_(values, non_blocking=True)
+    arrived = npu().current_stream(values.device).record_event()
+
+    def read(wait: bool) -> list[float] | None:
+        if wait:
+            arrived.synchronize()
+        return copy.tolist() if wait or arrived.query() else None
+
+    return read
 
 
 def take_overflow_status(found_inf: Tensor) -> None:

@@ -18,14 +18,17 @@ _NO_LIMIT = 1e30  # stands for a max_norm of inf, which would set the status reg
 
 
 def scale(tables: Sequence[Table], factor: Tensor | None, found_inf: Tensor | None) -> None:
-    if factor is not None and not factor.is_cpu:
+    if factor is not None and tables:
         # The clip factor of a NaN norm is NaN, which must not reach the padding between rows:
         # nothing would clear it. Whatever made the norm NaN stays NaN.
         factor = factor.masked_fill(factor != factor, 0)
+    wipes = factor is not None and factor.is_cpu and factor == 0
     in_place = []
     for table in tables:
         for _, run in runs(table):
             x, out, addend = run["x"], run.get("out", run["x"]), run.get("addend")
+            if wipes:
+                x = torch.zeros_like(x)
             only_copies = factor is None and found_inf is None
             if addend is None and (out.dtype is torch.float32 or only_copies):
                 in_place.append(out if out.data_ptr() == x.data_ptr() else out.copy_(x))

@@ -15,13 +15,31 @@ from torch import Tensor
 from apex_adapt.dispatch import LayerOp, LayerOps, Objection
 from apex_adapt.dispatch._layer_contract import Kernel
 
-from . import layers
+from . import _chip, layers
+
+# torch_npu has this kernel from its 26.1.0 releases on, with torch 2.9 or later.
+_WIDENING = "aten::addmm.dtype_out"
+_TORCH_WIDENS = "dtype_out" in torch.ops.aten.addmm.overloads()
 
 
 class NpuLayers(LayerOps):
     def layer_kernel(self, op: LayerOp) -> Kernel | None:
         _import_layers()
         return super().layer_kernel(op)
+
+    def wide_matmul(self, dtype: torch.dtype, device: torch.device) -> Kernel | None:
+        return wide_matmul if addmm_widens() else None
+
+
+def addmm_widens() -> bool:
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return (
+        _TORCH_WIDENS and has_kernel(_WIDENING, "PrivateUse1") and not _chip.is_first_generation()
+    )
+
+
+def wide_matmul(a: Tensor, b: Tensor, out: Tensor, beta: float) -> None:
+    torch.ops.aten.addmm.dtype_out(out, a, b, out.dtype, beta=beta, out=out)
 
 
 @lru_cache(maxsize=None)

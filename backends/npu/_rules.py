@@ -59,8 +59,10 @@ def update(
         keys, params = _passes.keys_of(table), table.tensors("param")
         per_row = _passes.per_row_columns(rule, table) if rule.sums else []
         for rows, run in runs(table, keys):
-            if "weight" in run:
+            if "weight" in run and rule.writes_params:
                 _adopt(run["param"], run["weight"])
+            elif "weight" in run:
+                run["param"] = _passes.adopted(run["param"], run["weight"])
             grad, state = _operands(run, factor)
             group, step = keys[rows[0]]
             options, more = _with_eps(rule, groups[group]), {}
@@ -74,10 +76,12 @@ def update(
             if rule.op == TORCH_RULE:  # unlike ours, it need not have left zeros as zeros
                 written = [state[role][0] for role in ("param", *rule.slots) if role in state]
                 Members([params[row] for row in rows]).clear_padding(written)
+            if not rule.writes_params:
+                del state["param"]
             for role, (result,) in state.items():
                 if result is not run.get(role, result):
                     run[role].copy_(result.view(run[role].shape))
-            if "weight" in run:
+            if "weight" in run and rule.writes_params:
                 run["weight"].copy_(run["param"])
 
 

@@ -19,3 +19,10 @@ python -I -c 'from apex import amp'
 python -I -c 'import importlib.util as u, sys
 if not u.find_spec(f"apex_adapt_backends.{sys.argv[1]}._kernels"):
     sys.exit(f"The {sys.argv[1]} extension is missing.")' "$1"
+
+# Triton's kernels are compiled on the chip, so here they are only imported.
+[ "$1" != npu ] || python -I -c 'import importlib.util as u, sys
+if not u.find_spec("apex_adapt_npu_kernels"):
+    sys.exit("The Triton kernels are missing.")
+if u.find_spec("triton"):
+    import apex_adapt_npu_kernels.update, apex_adapt_npu_kernels.logit_loss'

@@ -10,6 +10,7 @@ declare -A TORCH_NPU_FOR=(
   [9.0.0]="2.7.1.post4 2.8.0.post4 2.9.0.post2 2.10.0"
   [8.5.0]="2.7.1.post2 2.8.0.post2 2.9.0"
 )
+declare -A TRITON_FOR=([9.1.0]=3.2.2 [9.0.0]=3.2.1 [8.5.0]=3.2.0)
 
 paired_torch_npu() {
   local release
@@ -23,6 +24,7 @@ paired_torch_npu() {
 }
 
 [ "$device" != npu ] || torch_npu=${TORCH_NPU_VERSION:-$(paired_torch_npu)}
+triton=${TRITON_VERSION:-${TRITON_FOR[${CANN_VERSION:-none}]:-}}
 
 # CANN's operator compiler needs the packages that its image has beside Python.
 python3 -m venv --system-site-packages "$venv"
@@ -32,4 +34,7 @@ pip_install "torch==$TORCH_VERSION" ${TORCH_INDEX:+--index-url "$TORCH_INDEX"}
 pip_install numpy pyyaml
 if [ "$device" = npu ]; then
   pip_install "torch-npu==$torch_npu"
+  # Triton builds its launchers with pybind11, which it does not ask for itself.
+  [ -z "$triton" ] ||
+    pip_install ${TRITON_INDEX:+--extra-index-url "$TRITON_INDEX"} pybind11 "triton-ascend==$triton"
 fi

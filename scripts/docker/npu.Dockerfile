@@ -12,6 +12,9 @@ ARG TORCH_VERSION=2.12.0
 ARG CANN_VERSION
 # By default, the release that Huawei pairs with this torch and this CANN.
 ARG TORCH_NPU_VERSION=""
+# By default, the triton-ascend that goes with this CANN. Huawei has releases that PyPI lacks.
+ARG TRITON_VERSION=""
+ARG TRITON_INDEX=https://repo.huaweicloud.com/ascend/repos/pypi
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN bash /steps/install_torch.sh npu /opt/venv
 COPY . /source

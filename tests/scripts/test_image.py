@@ -94,6 +94,14 @@ def test_the_ascend_image_takes_the_torch_npu_of_its_cann(machine, cann, torch, 
     assert f"torch-npu=={expected}" in result.stdout.split()
 
 
+@pytest.mark.parametrize(
+    ("cann", "given", "expected"), [("9.1.0", "", "3.2.2"), ("8.5.0", "3.2.1", "3.2.1")]
+)
+def test_the_ascend_image_has_triton(machine, cann, given, expected):
+    result = install_torch(machine, CANN_VERSION=cann, TORCH_VERSION="2.9.0", TRITON_VERSION=given)
+    assert result.stdout.split()[-2:] == ["pybind11", f"triton-ascend=={expected}"]
+
+
 @pytest.mark.parametrize(("cann", "advice"), [("9.1.0", "2.7.1.post8"), ("7.0.0", "CANN releases")])
 def test_an_unknown_pair_is_refused_before_anything_is_installed(machine, cann, advice):
     result = install_torch(machine, CANN_VERSION=cann, TORCH_VERSION="2.8.0")

@@ -1,4 +1,4 @@
-"""Cross entropy: the vendor's op for the head's plain loss, and otherwise few plain ops.
+"""Cross entropy: for the head our Triton kernel or the vendor's op, and otherwise plain ops.
 
 No indexing on an NPU checks its indices. So a label out of range is clamped, and its row's loss and
 gradient are made NaN.
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from apex_adapt.layers._indices import IndexChecks
 
-from .. import _chip
+from .. import _chip, _triton
 from .._layers import NpuLayers, require_elements
 
 _MOST_ROWS = 200_000  # of `npu_cross_entropy_loss`
@@ -65,6 +65,10 @@ def logit_loss(
     scale: float,
 ) -> Tensor:
     require_elements(logits)
+    triton = _triton.active() if _chip.has_base_format(logits) else None
+    formula = smoothing, padding_idx, softcap, z_loss, scale
+    if triton and (loss := triton.logit_loss(logits, labels, dloss, *formula)) is not None:
+        return loss
     padding = labels == padding_idx
     columns, checks = _columns(labels, padding, logits.shape[1])
     dloss = None if dloss is None else checks.spoil(dloss)

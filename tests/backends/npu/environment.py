@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 
 import pytest
 
@@ -11,11 +12,16 @@ VENV = ROOT / ".venv-npu"
 PYTHON = VENV / "bin" / "python"
 LONG_TERM = VENV / "long-term" / "torch_npu"  # version 2.7.1, for reading
 LONG_TERM_PYTHON = ROOT / ".venv-npu-lts" / "bin" / "python"  # which runs that version
+TRITON = VENV / "triton"  # off the path, so that the backend is tested without it too
 EXTENSION = ROOT / "build" / "npu"  # built apart, so that the checkout is tested without it too
 
 needs_torch_npu = pytest.mark.skipif(
     not (os.environ.get("CI") or LONG_TERM.exists()),
     reason="needs torch_npu in an environment of its own: run `bash .ci/npu.sh`",
+)
+needs_triton = pytest.mark.skipif(
+    not ((os.environ.get("CI") and sys.version_info[:2] <= (3, 11)) or TRITON.exists()),
+    reason="needs triton-ascend, which is for Python 3.11 at most: run `bash .ci/npu.sh`",
 )
 
 

@@ -3,6 +3,7 @@
 .venv-npu/bin/python -m tests.backends.npu.simulator a2 -m tests.backends.npu.launches
 """
 
+import random
 from contextlib import ExitStack
 from functools import partial
 
@@ -31,9 +32,9 @@ class _Loss(torch.autograd.Function):
         return tuple(vars(ctx).pop("grads"))
 
 
-def _model(tensors, batch_norm=False):
-    second = partial(nn.BatchNorm1d, 3) if batch_norm else partial(nn.Linear, 2, 3)
-    layers = (second() if index % 2 else nn.Linear(3, 2) for index in range(tensors // 2))
+def _model(tensors, batch_norm=False, shape=(2, 3)):
+    second = partial(nn.BatchNorm1d, 3) if batch_norm else partial(nn.Linear, *shape)
+    layers = (second() if index % 2 else nn.Linear(*shape[::-1]) for index in range(tensors // 2))
     return nn.Sequential(*layers).to("npu")
 
 
@@ -52,16 +53,18 @@ def ours(
     set_to_none=True,
     idle=(),
     build=optimizers.FusedAdam,
+    shape=(2, 3),
     **options,
 ):
     _chip.constant.cache_clear()  # or an earlier count's step numbers would be there for free
-    model = _model(tensors, batch_norm)
+    model = _model(tensors, batch_norm, shape)
     optimizer = build(model.parameters(), weight_decay=0.01)
     amp.initialize(model, optimizer, opt_level=opt_level, verbosity=0, **options)
     used = [param for index, param in enumerate(model.parameters()) if index not in idle]
 
     def step(update, backward):
         loss = _Loss.apply(*used)
+        optimizer.param_groups[0]["lr"] *= random.uniform(0.9, 1)  # as any schedule does
         with ExitStack() as block:
             with update() as log:
                 optimizer.zero_grad(set_to_none)

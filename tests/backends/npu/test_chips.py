@@ -23,7 +23,7 @@ TRAINING = ["-k", "not long_term and not conforms"]
         pytest.param("a2", {}, TRAINING, 250, id="a2"),
         pytest.param("a2", SATURATION, ["-k", "overflow or register or idle"], 25, id="saturating"),
         pytest.param("a2", {}, ["-k", "long_term or conforms"], 350, marks=SLOW, id="conformance"),
-        pytest.param("a3", {}, [*TRAINING, "--cases=2"], 75, marks=SLOW, id="a3"),
+        pytest.param("a3", {}, ["-k", "not long_term and not many_rows"], 600, marks=SLOW, id="a3"),
         pytest.param(
             "950", {}, ["-k", "not long_term and not many_rows"], 600, marks=SLOW, id="950"
         ),

@@ -167,6 +167,12 @@ def test_a_hidden_key_gets_nothing_however_low_the_visible_scores(causal, use_pr
     assert_close(y.cpu(), x.masked_fill(hidden, -torch.inf).softmax(-1))
 
 
+def test_fp16_scores_are_scaled_in_fp32():
+    x = (torch.randn(1, 1, 32, 32) * 10 + 3000).half()
+    expected = (x.double() * 0.3).softmax(-1).half()
+    assert_close(layers.scaled_softmax(x.to("npu"), 0.3).cpu(), expected)
+
+
 @later_generations_only
 def test_the_heads_plain_loss_is_the_vendors_op(simulated):
     x, labels = torch.randn(40, 16).bfloat16().to("npu"), torch.arange(40).to("npu")

@@ -2,9 +2,10 @@
 
 `cann.py` stands in for CANN's libraries, whose kernels only log their launch. `device.py` then
 computes each op's values on the host, with the quirks and limits in `kernels.py`.
-`collectives.py` moves the data between ranks.
+`collectives.py` moves the data between ranks, and `triton_kernels.py` runs our Triton kernels.
 """
 
+import importlib.util
 import os
 import sys
 
@@ -20,6 +21,9 @@ CHIPS = {
 CHIP_VARIABLE = "APEX_ADAPT_SIMULATED_CHIP"
 """Tells a child process, which imports `inherit`, what its parent simulates."""
 
+VARIANTS_VARIABLE = "APEX_ADAPT_TRITON_VARIANTS"
+"""Names a file, which gets the variants of the Triton kernels that are launched."""
+
 device = None
 """The `SimulatedDevice` of this process, once it has been started."""
 
@@ -31,6 +35,7 @@ def start(chip):
     os.environ[CHIP_VARIABLE] = chip
     os.environ["TASK_QUEUE_ENABLE"] = "0"  # launches are then logged in order, by the caller
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    os.environ["TRITON_INTERPRET"] = "1"
     runtime = cann.load()
     runtime.simulate(CHIPS.get(chip, chip).encode(), chip == "910a")
 
@@ -38,3 +43,7 @@ def start(chip):
 
     device = SimulatedDevice(runtime, first_generation=chip == "910a")
     device.take_over()
+    if importlib.util.find_spec("triton"):
+        from . import triton_kernels
+
+        triton_kernels.interpret_on(device)

@@ -5,6 +5,7 @@ Then the results are filled in from a run on the host, through the memory that b
 """
 
 import ctypes
+from collections import Counter
 from contextlib import contextmanager
 
 import torch
@@ -15,6 +16,15 @@ from .kernels import leaves
 
 _MOVES = {"copy_", "_to_copy", "clone", "fill_", "full", "new_full", "stack", "cat"}
 _READS = {"copy_", "_to_copy", "_local_scalar_dense", "equal"}
+_OVERWRITE = {
+    "copy_",
+    "fill_",
+    "zero_",
+    "_foreach_copy_",
+    "_foreach_zero_",
+    "zeros_like",
+    "new_zeros",
+}
 _COMPUTE_NOTHING = {
     *("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "set_", "resize_"),
     *("_local_scalar_dense", "is_set_to", "is_pinned", "_has_compatible_shallow_copy_type"),
@@ -27,6 +37,7 @@ class Log(list):
 
     def __init__(self):
         self.ops = set()
+        self.traffic = Counter()  # the bytes that each op reads and writes
 
     @property
     def launches(self):
@@ -68,6 +79,8 @@ class SimulatedDevice(TorchDispatchMode):
             self._logs.pop()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
+            return NotImplemented  # A wrapper, such as a DTensor, has no memory. It unwraps itself.
         kwargs, name = kwargs or {}, op.overloadpacket.__name__
         if op.namespace == "apex_adapt" and _is_on_npu(args[0]):  # what it runs is simulated
             with torch.overrides.enable_reentrant_dispatch(), torch.no_grad(), self:
@@ -90,6 +103,7 @@ class SimulatedDevice(TorchDispatchMode):
         kernels.check_dtypes(self, name, result)
         if "copy to_host" in self._drain(op) and name not in _READS | kernels.READ_BACK:
             raise AssertionError(f"{op} fell back to the CPU")
+        self.count_traffic(name, _traffic(name, given, written, result))
 
         pairs = [(given[key], host[key]) for key in written if key in given]
         if not op._schema.is_mutable:
@@ -119,6 +133,13 @@ class SimulatedDevice(TorchDispatchMode):
             value = value.nan_to_num(nan=torch.finfo(value.dtype).max)
         _to_host(target).copy_(value)
 
+    def count_traffic(self, name, size):
+        for log in self._logs:
+            log.traffic[name] += size
+
+    def note_launch(self, name):
+        self._runtime.note(b"kernel", name.encode())
+
     def saturates(self):
         return not torch.npu.utils.is_support_inf_nan()
 
@@ -128,6 +149,15 @@ class SimulatedDevice(TorchDispatchMode):
             log.extend(lines)
             log.ops.update([op] if op and lines else [])
         return lines
+
+
+def _traffic(name, given, written, result):
+    """The least that an op moves: each input once, and each output once."""
+    overwritten = {"out", "self"} if name in _OVERWRITE else {"out"}
+    inputs = [x for key, x in given.items() if key not in overwritten]
+    outputs = [given[key] for key in written if key in given] or result
+    tensors = (x for x in leaves(inputs, outputs) if torch.is_tensor(x) and _is_on_npu(x))
+    return sum(x.numel() * x.element_size() for x in tensors)
 
 
 def _is_on_npu(value):

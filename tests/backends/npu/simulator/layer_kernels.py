@@ -61,7 +61,9 @@ def _softmax_backward_limits(device, dy, y, *rest):
 
 @_registers(_KERNELS, "npu_scaled_masked_softmax")
 def _softmax(device, x, mask, scale, fixed_triu_mask):
-    return (x.float() * scale).masked_fill(mask, -10000).softmax(-1)
+    """It widens bf16 before it scales, but scales fp16 in fp16."""
+    scores = x * x.new_tensor(scale) if x.dtype is torch.float16 else x.float() * scale
+    return scores.float().masked_fill(mask, -10000).softmax(-1)
 
 
 @_registers(_KERNELS, "npu_scaled_masked_softmax_backward")
