@@ -108,8 +108,35 @@ def skip_frames_of(function: Callable[..., Any]) -> None:
         frames.skip_code(function.__code__)
 
 
+def saved_tensors_hooks() -> object:
+    """The innermost hooks or, before torch 2.8, whether there are any."""
+    if hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks"):
+        return torch._C._autograd._top_saved_tensors_default_hooks(False)
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True
+
+
+def is_making_fx() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+def return_and_correct_aliasing(*args: Any) -> Any:
+    """Has a wrapper subclass follow an op that changes strides in place."""
+    return _python_dispatch.return_and_correct_aliasing(*args)
+
+
 ATTRIBUTES = {
-    "Tensor": ("_base", "_grad", "_is_zerotensor", "_use_count", "_version"),
+    "Tensor": (
+        "_base",
+        "_grad",
+        "_is_zerotensor",
+        "_make_wrapper_subclass",
+        "_use_count",
+        "_version",
+    ),
     "DTensor": ("_local_tensor",),
     "autograd.Node": ("_input_metadata", "_saved_approximate", "_saved_self", "_sequence_nr"),
     "OpOverload": ("_schema",),
@@ -147,7 +174,12 @@ ATTRIBUTES = {
     "torch.autograd.profiler": ("_prepare_profiler",),
     "torch._ops": ("_HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS", "_higher_order_ops"),
     "torch.jit._builtins": ("_find_builtin", "_register_builtin"),
-    "torch.ops.aten": ("_amp_update_scale_",),
+    "torch.ops.aten": (
+        "_grouped_mm",
+        "_to_copy",
+        "_unsafe_view",
+        "_amp_update_scale_",
+    ),
     "torch.ops.mkldnn": ("_is_mkldnn_bf16_supported", "_is_mkldnn_fp16_supported"),
 }
 """The private attributes that the frontend reads, sets or calls, by what has them."""

@@ -16,6 +16,7 @@ from . import (
     compositions,
     contrib_kernels,
     dropin,
+    experts,
     head_loss,
     iteration,
     layers,
@@ -45,6 +46,7 @@ _DEFAULT: tuple[results.Benchmark, ...] = (
 )
 # These train for minutes, or need an accelerator or the trainers' environment.
 _BY_NAME: tuple[results.Benchmark, ...] = (
+    *(head_loss.log_probs, experts.experts),
     *(storage.storage_loss, storage.storage_fine_tune, modern_rules.muon_loss, trainers.trainers),
     *(accelerator.gpt2, accelerator.billion, whole_step.whole_step_billion, layers.layers),
     *(whole_step.smollm2, whole_step.smollm2_lora, whole_step.smollm2_compiled),

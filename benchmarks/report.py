@@ -21,7 +21,8 @@ SECTIONS = {
     "Narrow state": "narrow storage_peer storage_memory",
     "Loss curves": "storage_loss storage_fine_tune muon_loss",
     "Optimizers": "rules_large rules_small rules_memory muon weight_ema",
-    "Layers": """head_loss layers_compiled layers layer_calls cross_entropy_memory contrib_kernels
+    "Layers": """head_loss log_probs experts layers_compiled layers layer_calls
+        cross_entropy_memory contrib_kernels
         compositions""",
     "Many devices": "averaging sharding",
     "Other tools": "overhead large_report dropin zoo_names",
