@@ -12,15 +12,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..combine._ranks import Group, require_group
-from ..optimizers import FusedAdam, FusedLAMB, FusedOptimizer, Storage
+from ..optimizers import FusedAdam, FusedLAMB, FusedOptimizer, Storage, clip_grad_norm_
 from ..optimizers._engine import steps_on_engine
-from ..reduce._shards import Sharding
+from ..reduce._shards import Route, Sharding
+from ._layout import LaidOut, check_dtypes
 from ._sharded import ShardedOptimizer
 
-_SYNC_DTYPES = (None, torch.float32, torch.float16, torch.bfloat16)
 
-
-class DistributedFusedAdam(ShardedOptimizer, FusedAdam):
+class DistributedFusedAdam(LaidOut, FusedAdam):
     """`FusedAdam`, with gradients, moments and master weights sharded over the ranks.
 
     It broadcasts the parameters, and averages their gradients during backward, so the model is not
@@ -59,32 +58,34 @@ class DistributedFusedAdam(ShardedOptimizer, FusedAdam):
         *,
         storage: str | Storage = "fp32",
     ) -> None:
-        _check_unused(
-            DistributedFusedAdam,
-            locals(),
-            refused="dtype with_scaled_states",
-            idle="overlap_param_sync contiguous_param_buffer contiguous_grad_buffer "
-            "store_param_remainders nccl_ub",
+        idle = "overlap_param_sync store_param_remainders nccl_ub"
+        _check_unused(DistributedFusedAdam, locals(), refused="", idle=idle)
+        check_dtypes(
+            dtype=dtype, grad_sync_dtype=grad_sync_dtype, param_sync_dtype=param_sync_dtype
         )
-        if grad_sync_dtype not in _SYNC_DTYPES or param_sync_dtype not in _SYNC_DTYPES:
-            raise ValueError(
-                "grad_sync_dtype and param_sync_dtype must be float32, float16, bfloat16 or None; "
-                f"got {grad_sync_dtype} and {param_sync_dtype}"
-            )
+        if with_scaled_states and (dtype is torch.float32 or not store_params):
+            raise ValueError("with_scaled_states needs a 16-bit dtype, and store_params")
         rule = lr, bias_correction, betas, eps, adam_w_mode, weight_decay, amsgrad
         masters = store_params or store_param_remainders
+        if dtype is not torch.float32:
+            if storage != "fp32":
+                raise ValueError(f"dtype={dtype} and storage={storage!r} clash. Give only one.")
+            storage = Storage(master_bits=32 if masters else 16, moment_bits=16)
+            grad_sync_dtype, param_sync_dtype = grad_sync_dtype or dtype, param_sync_dtype or dtype
         super().__init__(params, *rule, capturable=capturable, storage=storage)
         if self.storage is None:
             self.master_weights = masters
         elif not masters and self.storage.master_bits > 16:
             raise ValueError(f"{self.storage} keeps masters, so leave store_params on")
         for param in self.parameters():
-            _check_placement(param, device, param_sync_dtype)
+            _check_placement(param, device)
         groups = _groups(self, process_group, distributed_process_group, redundant_process_group)
         buffers = _buffers(bucket_cap_mb, pipeline_size)
-        self._shard(
-            Sharding(*groups, average_grad_sync, overlap_grad_sync, grad_sync_dtype, *buffers)
-        )
+        route = Route(grad_sync_dtype, param_sync_dtype)
+        self._shard(Sharding(*groups, average_grad_sync, overlap_grad_sync, route, *buffers))
+        self.contiguous_grad_buffer = contiguous_grad_buffer
+        if contiguous_param_buffer:
+            self.init_param_buffer()
 
 
 class DistributedFusedLAMB(ShardedOptimizer, FusedLAMB):
@@ -128,7 +129,7 @@ class DistributedFusedLAMB(ShardedOptimizer, FusedLAMB):
         _check_unused(
             DistributedFusedLAMB,
             locals(),
-            refused="step_supports_amp_scaling e5m2_allgather clip_after_ar skip_allgather",
+            refused="step_supports_amp_scaling skip_allgather",
             idle="dwu_group_size dwu_num_blocks dwu_num_chunks dwu_num_rs_pg dwu_num_ar_pg "
             "dwu_num_ag_pg fused_norm verbose full_ar set_param_views_to_flat_buffer fuse_scale "
             "param_order nccl_allgather_channels",
@@ -145,7 +146,10 @@ class DistributedFusedLAMB(ShardedOptimizer, FusedLAMB):
         self.master_weights = self.storage is None
         self.global_scale: Tensor | None = None
         groups, buffers = _groups(self, process_group, None, None), _buffers(bucket_cap_mb, 2)
-        self._shard(Sharding(*groups, True, overlap_reductions, None, *buffers))
+        route = Route(weight_dtype=torch.float8_e5m2 if e5m2_allgather else None)
+        self._shard(Sharding(*groups, True, overlap_reductions, route, *buffers))
+        self._clips_first = not clip_after_ar and max_grad_norm > 0
+        self.set_is_accumulation_step(False)
 
     @property
     def L2_grad_norm(self) -> Tensor:
@@ -157,18 +161,43 @@ class DistributedFusedLAMB(ShardedOptimizer, FusedLAMB):
 
     def set_is_accumulation_step(self, is_accumulation_step: bool) -> None:
         """While true, backward passes act as under `no_sync`."""
-        self._exchange.syncs = not is_accumulation_step
+        self._exchange.syncs = not (is_accumulation_step or self._clips_first)
 
     def set_last_step(self, last_step: bool) -> None:
         """apex must be told not to send early on the last step. Here that is always safe."""
 
     def complete_reductions(self) -> None:
+        if not self._clips_first:  # That clip waits for the step, which knows the loss scale.
+            self.grad_sync()
+
+    def grad_norm(self, *args: Any, **kwargs: Any) -> Tensor:
         self.grad_sync()
+        return super().grad_norm(*args, **kwargs)
+
+    def grad_sync(self) -> None:
+        self._clip_own_grads(1 if self.global_scale is None else self.global_scale)
+        super().grad_sync()
+
+    def _lazy_init_stage1(self) -> None:
+        """apex's loops call this before the first backward. The constructor has done it all."""
+
+    def _lazy_init_stage2(self) -> None:
+        """And this after it."""
+
+    def _unscale_and_check(self, inv_scale: Tensor) -> Tensor:
+        self._clip_own_grads(1 / inv_scale)
+        return super()._unscale_and_check(inv_scale)
 
     def _unscale_for_step(self, grad_scaler: Any) -> None:
         if grad_scaler is None and self.global_scale is not None and "found_inf" not in vars(self):
             self.unscale_grads(inv_scale=1 / self.global_scale)
         super()._unscale_for_step(grad_scaler)
+        self._clip_own_grads(1)
+
+    def _clip_own_grads(self, scale: Tensor | float) -> None:
+        """Without `clip_after_ar`, each rank clips what it is about to send."""
+        if self._clips_first and self._exchange.has_unsent:
+            clip_grad_norm_(self.parameters(), self.defaults["max_grad_norm"] * float(scale))
 
 
 def sharded(optimizer_class: type[FusedOptimizer]) -> type[ShardedOptimizer]:
@@ -190,7 +219,7 @@ def sharded(optimizer_class: type[FusedOptimizer]) -> type[ShardedOptimizer]:
             super().__init__(*args, **kw)
             self.master_weights = True
             groups, buffers = _groups(self, process_group, None, None), _buffers(bucket_cap_mb, 2)
-            self._shard(Sharding(*groups, True, True, None, *buffers))
+            self._shard(Sharding(*groups, True, True, Route(), *buffers))
 
         def check_group(self, group: dict[str, Any]) -> None:
             super().check_group(group)
@@ -223,16 +252,11 @@ def _check_unused(
         )
 
 
-def _check_placement(param: Tensor, device: Any, sync_dtype: torch.dtype | None) -> None:
+def _check_placement(param: Tensor, device: Any) -> None:
     if device is not None and torch.device(device).type != param.device.type:
         raise ValueError(
             f"device is {device}, but a parameter is on {param.device}, and its state stays with "
             "it. Move the model first, and leave device out."
-        )
-    if sync_dtype not in (None, torch.float32, param.dtype):
-        raise ValueError(
-            f"param_sync_dtype={sync_dtype} would round a parameter of {param.dtype} at every "
-            "step. Leave it out: each is sent in its own dtype."
         )
 
 

@@ -16,7 +16,8 @@ from torch import Tensor
 
 from ..combine._ranks import require_group, talking
 from ..dispatch import _split_model
-from ..dispatch._router import Scale
+from ..dispatch._column import Column
+from ..dispatch._router import GradStats, Scale
 from ..dispatch._runtime import home_device
 from ..dispatch._shards import join_norms
 from ..dispatch._walk import attributes, same_objects
@@ -31,6 +32,8 @@ from ..reduce._torch_ddp import broadcast_weights
 from ..weights._weight import make_weight
 from . import _sharded_state
 
+_UNROUNDED = "unrounded_params"  # the exact values of the weights that travel in a narrower dtype
+
 
 class ShardedOptimizer(FusedOptimizer):
     """Comes before a fused optimizer in the bases. Every rank must make the same calls."""
@@ -39,7 +42,7 @@ class ShardedOptimizer(FusedOptimizer):
         """Ends the constructor."""
         require_group(type(self).__name__)
         self._exchange = Exchange(sharding, self._pieces)
-        self._trainable: list[bool] = []
+        self._trainable: list[bool] | None = []  # None asks for a new layout.
         self._unscaled_for: object = None  # the GradScaler whose scale has been taken out
         self._start_engine()
 
@@ -51,6 +54,9 @@ class ShardedOptimizer(FusedOptimizer):
                 loss = closure()
         self._unscale_for_step(grad_scaler)
         self._drop_needless_masters()
+        if self._exchange.shards.unrounded:
+            self._pieces()
+            self._exchange.shards.unround()
         FusedOptimizer.step(self)  # a class between may have been given torch's hooks too
         self._forget_unscaling()
         return loss
@@ -61,14 +67,17 @@ class ShardedOptimizer(FusedOptimizer):
 
     @contextmanager
     def no_sync(self, greedy_grad_copy: bool = False) -> Iterator[None]:
-        """Backward passes inside it leave their gradients on the model, for a later one to send."""
-        if greedy_grad_copy:
-            raise ValueError("greedy_grad_copy is not supported: the gradients stay on the model")
-        before, self._exchange.syncs = self._exchange.syncs, False
+        """Backward passes inside it leave their gradients on the model, for a later one to send.
+
+        With `greedy_grad_copy` they go to the buffer of `grad_buffer_view`, if that is in use.
+        """
+        exchange = self._exchange
+        before = exchange.syncs, exchange.is_greedy
+        exchange.syncs, exchange.is_greedy = False, greedy_grad_copy
         try:
             yield
         finally:
-            self._exchange.syncs = before
+            exchange.syncs, exchange.is_greedy = before
 
     def grad_sync(self) -> None:
         """Sends any gradients that are still on the model. Clipping and `step` do it anyway."""
@@ -77,6 +86,7 @@ class ShardedOptimizer(FusedOptimizer):
     def param_sync(self) -> None:
         """Sends every rank's pieces of the weights to all. `step` does it anyway."""
         self._pieces()
+        self._exchange.shards.unround()
         self._exchange.shards.share_weights()
 
     def parameters(self) -> Iterator[Tensor]:
@@ -85,16 +95,36 @@ class ShardedOptimizer(FusedOptimizer):
     def clip_grad_norm(
         self, max_norm: float, parameters: Any = None, norm_type: float = 2.0
     ) -> Tensor:
-        """Clips the norm of all the averaged gradients, and returns what it was."""
-        self._require_all(parameters)
-        return self.clip_optimizer_grad_norm_fused(max_norm, norm_type)
+        """Scales all the averaged gradients to clip their norm, or that of `parameters` alone.
+
+        It returns that norm as it was.
+        """
+        if parameters is None:
+            return self.clip_optimizer_grad_norm_fused(max_norm, norm_type)
+        if not max_norm >= 0:
+            raise ValueError(f"max_norm must be at least 0; got {max_norm}")
+        norm = self.grad_norm(parameters, norm_type)
+        # A factor of exactly 0 would wipe out the inf that caused it.
+        factor = (max_norm / (norm + 1e-6)).clamp(torch.finfo(torch.float32).tiny, 1)
+        self._unscale(factor, x=self._gradients.settled())
+        return norm
 
     def grad_norm(
         self, parameters: Any = None, norm_type: float = 2.0, force: bool = False
     ) -> Tensor:
-        """The norm of all the averaged gradients. It is never cached, so `force` always holds."""
-        self._require_all(parameters)
-        return self._gradients.norm(float(norm_type), self._join_norms)
+        """The norm of the averaged gradients of `parameters`, or of all. It is never cached."""
+        order = float(norm_type)
+        if parameters is None:
+            return self._gradients.norm(order, self._join_norms)
+        wanted = {parameters} if isinstance(parameters, Tensor) else set(parameters)
+        if not wanted <= set(self.parameters()):
+            raise ValueError("some of these parameters are in none of the optimizer's groups")
+        pairs = zip(self.parameters(), self._gradients.settled().tensors)
+        grads = Column.of(grad for weight, grad in pairs if weight in wanted)
+        parts = self._join_norms(self._subset_stats(grads, order, None), order)
+        if parts is None:
+            return torch.zeros((), device=home_device(self.parameters()))
+        return torch.linalg.vector_norm(parts, order)
 
     def unscale_grads(self, *, inv_scale: Tensor | None = None, grad_scaler: Any = None) -> None:
         """Stands in for `GradScaler.unscale_`, or multiplies the gradients by `inv_scale`.
@@ -114,13 +144,10 @@ class ShardedOptimizer(FusedOptimizer):
                 )
             inv_scale = grad_scaler._get_scale_async().reciprocal()
         assert inv_scale is not None
-        grads = self._gradients.settled()
-        device = home_device(self.parameters())
-        found_inf = vars(self).setdefault("found_inf", torch.zeros((), device=device))
-        self._unscale(inv_scale.float().reshape(()), found_inf, x=grads)
-        share_flag(found_inf, [self._exchange.sharding.everyone, *_split_model.flag_groups()])
+        found_inf = self._unscale_and_check(inv_scale)
         if grad_scaler is not None:
-            self._unscaled_for, record["found_inf_per_device"] = grad_scaler, {device: found_inf}
+            self._unscaled_for = grad_scaler
+            record["found_inf_per_device"] = {found_inf.device: found_inf}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -144,9 +171,12 @@ class ShardedOptimizer(FusedOptimizer):
         keep = not gather_on_root or dist.get_rank(self._exchange.sharding.everyone) == 0
         weights = self._exchange.shards.weights
         whole = {weights[row]: entry for row, entry in self._join_state(keep).items()}
+        unrounded = self._exchange.shards.join_unrounded()
+        if not keep:
+            return None
         own, self.state = self.state, whole  # type: ignore[assignment]
         try:
-            return super().state_dict() if keep else None
+            return {**super().state_dict(), **({_UNROUNDED: unrounded} if unrounded else {})}
         finally:
             self.state = own
 
@@ -160,13 +190,14 @@ class ShardedOptimizer(FusedOptimizer):
             super().load_state_dict(state_dict)
         finally:
             self._put_in_groups(lists)
+        self._exchange.shards.give_unrounded(state_dict.get(_UNROUNDED, {}))
 
     def __getstate__(self) -> NoReturn:
         raise TypeError(f"{type(self).__name__} cannot be copied or pickled. Use state_dict().")
 
     def _start_engine(self) -> None:
         super()._start_engine()
-        self._unscale = Scale()
+        self._unscale, self._subset_stats = Scale(), GradStats()
         if hasattr(self, "_exchange"):
             self._gradients = Gradients(self, reducer=self._exchange)
 
@@ -238,6 +269,7 @@ class ShardedOptimizer(FusedOptimizer):
         trainable = attributes(weights, "requires_grad")
         old: Shards | None = getattr(self._exchange, "shards", None)
         fits = old is not None and same_objects(weights, old.weights) and old.follow()
+        fits = fits and self._trainable is not None
         if not fits or trainable != self._trainable or also_live:
             known = {id(old.weights[row]) for row in old.live} if old else set()
             live = {row for row, w in enumerate(weights) if trainable[row] or id(w) in known}
@@ -271,6 +303,7 @@ class ShardedOptimizer(FusedOptimizer):
             for row, grad in old.join([piece.grad for piece in old.pieces]).items():
                 if row in moved:
                     new.give_grad(moved[row], grad)
+            new.give_unrounded({moved[i]: x for i, x in old.join_unrounded().items() if i in moved})
         self.state.clear()
         self.state.update(state)
         self._exchange.use(new)
@@ -295,9 +328,13 @@ class ShardedOptimizer(FusedOptimizer):
         for group, params in zip(self.param_groups, lists):
             group["params"] = params
 
-    def _require_all(self, parameters: Any) -> None:
-        if parameters is not None and set(map(id, parameters)) != set(map(id, self.parameters())):
-            raise ValueError("the norm is that of all the optimizer's parameters. Pass None.")
+    def _unscale_and_check(self, inv_scale: Tensor) -> Tensor:
+        """Returns the flag that skips the step, which is the same on every rank."""
+        grads, device = self._gradients.settled(), home_device(self.parameters())
+        found_inf = vars(self).setdefault("found_inf", torch.zeros((), device=device))
+        self._unscale(inv_scale.float().reshape(()), found_inf, x=grads)
+        share_flag(found_inf, [self._exchange.sharding.everyone, *_split_model.flag_groups()])
+        return found_inf
 
     def _unscale_for_step(self, grad_scaler: Any) -> None:
         if grad_scaler not in (None, self._unscaled_for):

@@ -34,6 +34,7 @@ class Exchange(Reducer):
     def __init__(self, sharding: Sharding, pieces: Callable[[], list[list[Tensor]]]) -> None:
         self.sharding = sharding
         self.syncs = True  # This is false under `no_sync`.
+        self.is_greedy = False  # Unsent gradients then go to the buffer, if there is one.
         self._block_sends: bool | None = None  # None outside a block
         self._store = GradStore([])
         self._pieces = weakref.WeakMethod(pieces)
@@ -49,7 +50,8 @@ class Exchange(Reducer):
 
     @property
     def has_unsent(self) -> bool:  # type: ignore[override]
-        return self._interrupted or self._store.any()
+        is_buffered = self.sharding.buffer.holds_any(self.sharding.everyone)  # a collective
+        return is_buffered or self._interrupted or self._store.any()
 
     def pieces(self) -> list[list[Tensor]]:
         pieces = self._pieces()
@@ -91,6 +93,7 @@ class Exchange(Reducer):
 
     def discard(self) -> None:
         self._abandon()  # A backward pass may have failed halfway.
+        self.sharding.buffer.zero()
         self._store.ledger.refusal, self._interrupted = None, False
 
     def _start(self, overlap: bool) -> None:
@@ -113,6 +116,8 @@ class Exchange(Reducer):
             self.shards.abandon()
 
     def _arrive(self, row: int) -> None:
+        if self.is_greedy and not self.syncs:
+            self.sharding.buffer.take_grad(self.shards.weights[row])
         if self._block_sends is None and self.syncs:
             self._end.expect()
             if not self._running:

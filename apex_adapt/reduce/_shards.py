@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from dataclasses import dataclass, field
 from typing import Any, Callable, Collection, Iterator, Mapping, NamedTuple, Sequence, Tuple
 
 import torch
@@ -24,6 +25,8 @@ from ..dispatch._runtime import home_device, runtime
 from ..dispatch._walk import attributes
 from ..dispatch.formats import count_groups
 from ..gradients._reader import any_slot, drop_slots, slots_of
+from . import _rounding
+from ._grad_buffer import GradBuffer
 
 _ALIGNMENT = 16  # elements
 _MOST_ALIGNMENT = 1 << 16  # a bucket ends rather than pad its shards to a multiple of more
@@ -32,7 +35,16 @@ _SMALL_BUCKET, _BUCKETS = 16 << 20, 8  # above those bytes, aim for this many, s
 _Transfer = Tuple[Any, Callable[[], None]]  # the work in flight, and what follows it
 
 
-class Sharding(NamedTuple):
+class Route(NamedTuple):
+    """How a weight and its gradient travel. Only weights with equal routes share a bucket."""
+
+    grad_dtype: torch.dtype | None = None
+    weight_dtype: torch.dtype | None = None  # It counts only if it is narrower than the weight.
+    bucket: int | None = None  # the name of a bucket that no size closes
+
+
+@dataclass
+class Sharding:
     """How an optimizer is spread. `everyone` is `shards` times `copies`."""
 
     everyone: Group = None
@@ -40,9 +52,17 @@ class Sharding(NamedTuple):
     copies: Group = None  # the ranks that own the same pieces, if there are others
     averages: bool = True
     overlaps: bool = True
-    grad_dtype: torch.dtype | None = None
+    route: Route = field(default_factory=Route)
     bucket_bytes: float = 100 * 2**20
     in_flight: int = 2
+    routes: dict[Tensor, Route] = field(default_factory=dict)  # where a weight has its own
+    buffer: GradBuffer = field(default_factory=GradBuffer)
+
+    def route_of(self, weight: Tensor) -> Route:
+        return self.routes.get(weight, self.route)
+
+    def grad_dtype_of(self, weight: Tensor) -> torch.dtype:
+        return self.route_of(weight).grad_dtype or _sum_dtype(weight.dtype)
 
 
 class Piece(nn.Parameter):
@@ -80,9 +100,13 @@ class _Bucket:
         units: Mapping[int, int],
         rank: int,
         ranks: int,
+        sharding: Sharding,
     ) -> None:
         self.rows, self.weights = rows, [weights[row] for row in rows]
         self.dtype, self.device = self.weights[0].dtype, self.weights[0].device
+        self.grad_dtype = sharding.grad_dtype_of(self.weights[0])
+        sent = sharding.route_of(self.weights[0]).weight_dtype
+        self.rounded_to = sent if sent and sent.itemsize < self.dtype.itemsize else None
         self.forms = [_Form(weight.shape, packed_strides(weight)) for weight in self.weights]
         sizes = [weight.numel() for weight in self.weights]
         self.offsets, total, alignment = [], 0, _ALIGNMENT
@@ -150,20 +174,26 @@ class Shards:
         self.weights, self.live, self.sharding = weights, live, sharding
         rank, ranks = dist.get_rank(sharding.shards), dist.get_world_size(sharding.shards)
 
-        widths = {row: self._sent_dtype(weights[row].dtype).itemsize for row in live}
+        widths = {row: sharding.grad_dtype_of(weights[row]).itemsize for row in live}
         total = sum(weights[row].numel() * width for row, width in widths.items())
         limit = min(sharding.bucket_bytes, max(_SMALL_BUCKET, total / _BUCKETS))
 
-        def is_full(size: int, row: int) -> bool:
-            return size * widths[row] >= limit
+        routes: dict[Route, list[int]] = {}
+        for row in sorted(live, reverse=True):  # backward's order
+            routes.setdefault(sharding.route_of(weights[row]), []).append(row)
 
-        lists = into_buckets(weights, sorted(live, reverse=True), is_full)  # backward's order
+        def is_full(size: int, row: int) -> bool:
+            return size * widths[row] >= limit and sharding.route_of(weights[row]).bucket is None
+
+        lists = [part for rows in routes.values() for part in into_buckets(weights, rows, is_full)]
+        lists.sort(key=lambda rows: -rows[-1])
         lists = [part for rows in lists for part in _alike_in_unit(rows, units)]
         self._units = units
-        self._buckets = [_Bucket(rows, weights, units, rank, ranks) for rows in lists]
+        self._buckets = [_Bucket(rows, weights, units, rank, ranks, sharding) for rows in lists]
         self._places = {row: (b, i) for b in self._buckets for i, row in enumerate(b.rows)}
         self.pieces: list[Tensor] = [Piece(self._own_view(row)) for row in range(len(weights))]
         self._column = Column.of(weights)
+        self.unrounded: dict[int, Tensor] = {}  # the exact values of the pieces that were rounded
 
         self.schedule = Schedule(lists, "overlap_grad_sync=False")
         self._used_anywhere = UsedParameters(
@@ -219,6 +249,28 @@ class Shards:
             with talking("weights"):
                 self._in_flight.append(self._share_bucket(index, bucket))
         self.wait()
+
+    @torch.no_grad()
+    def unround(self) -> None:
+        """Gives the pieces their exact values back, except where the script has written since."""
+        while self.unrounded:
+            row, exact = self.unrounded.popitem()
+            piece, sent = self.pieces[row], self._places[row][0].rounded_to
+            if sent and piece.numel():
+                rounded = _rounding.unpack(_rounding.pack(exact, sent), sent, piece.dtype)
+                piece.copy_(exact.where(piece == rounded, piece))
+
+    def join_unrounded(self) -> dict[int, Tensor]:
+        return self.join([self.unrounded.get(row) for row in range(len(self.weights))])
+
+    def give_unrounded(self, wholes: Mapping[int, Tensor]) -> None:
+        """Keeps those that fit a weight which this layout rounds."""
+        self.unrounded = {
+            row: self.cut(row, whole)
+            for row, whole in wholes.items()
+            if row in self._places and self._places[row][0].rounded_to
+            if (whole.shape, whole.dtype) == (self.weights[row].shape, self.weights[row].dtype)
+        }
 
     def join(self, parts: Sequence[Tensor | None], keep: bool = True) -> dict[int, Tensor]:
         """Whole tensors on the host, from a piece or None per row. Without `keep` it only sends."""
@@ -277,9 +329,6 @@ class Shards:
         bucket, index = self._places[row]
         return _as_flat(self.weights[row])[bucket.ranges[index]]
 
-    def _sent_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        return self.sharding.grad_dtype or _sum_dtype(dtype)
-
     def _send(self, index: int, bucket: _Bucket) -> None:
         grads = slots_of(bucket.weights)
         if any(attributes(grads, "is_sparse")):
@@ -287,11 +336,15 @@ class Shards:
                 "a sharded optimizer cannot take a sparse gradient. Use a dense one, as by "
                 "sparse=False. Over gloo alone, torch's DistributedDataParallel can average it."
             )
-        stage = self._stage(index, self._sent_dtype(bucket.dtype))
+        stage = self._stage(index, bucket.grad_dtype)
         zero([view for view, grad in zip(stage.wholes.tensors, grads) if grad is ABSENT])
         bucket.to_flat(self._share, x=Column.of(grads), out=stage.wholes)
         self._used.update(row for row, grad in zip(bucket.rows, grads) if grad is not ABSENT)
         drop_slots(bucket.weights)
+        if buffer := self.sharding.buffer:
+            for row, whole in zip(bucket.rows, stage.wholes.tensors):
+                if buffer.drain(self.weights[row], whole, self._share):
+                    self._used.add(row)
 
         own = bucket.own(stage.flat)
         with talking("gradients"):
@@ -301,8 +354,18 @@ class Shards:
     def _share_bucket(self, index: int, bucket: _Bucket) -> _Transfer:
         stage = self._stage(index, bucket.dtype)
         bucket.to_shard(x=Column.of(self.pieces[row] for row in bucket.rows), out=stage.own_parts)
-        work = _all_gather(stage.flat, bucket.own(stage.flat), self.sharding.shards)
-        return work, lambda: bucket.from_flat(x=stage.wholes, out=Column.of(bucket.weights))
+        sent, own, flat = bucket.rounded_to, bucket.own(stage.flat), stage.flat
+        if sent:
+            self.unrounded.update((row, self.pieces[row].detach().clone()) for row in bucket.rows)
+            own = _rounding.pack(own, sent)
+            flat = own.new_empty(bucket.length * sent.itemsize)
+
+        def write() -> None:
+            if sent:
+                stage.flat.copy_(_rounding.unpack(flat, sent, bucket.dtype))
+            bucket.from_flat(x=stage.wholes, out=Column.of(bucket.weights))
+
+        return _all_gather(flat, own, self.sharding.shards), write
 
     def _add_up(self, bucket: _Bucket, received: Tensor) -> None:
         copies = self.sharding.copies
@@ -342,7 +405,7 @@ class Shards:
         key = index % turns, bucket.device
         if key not in self._buffers:
             size = max(
-                other.length * max(other.dtype.itemsize, self._sent_dtype(other.dtype).itemsize)
+                other.length * max(other.dtype.itemsize, other.grad_dtype.itemsize)
                 for other in self._buckets[index % turns :: turns]
             )
             self._buffers[key] = torch.zeros(size, dtype=torch.uint8, device=bucket.device)

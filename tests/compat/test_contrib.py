@@ -299,9 +299,9 @@ def test_a_scripts_own_module_keeps_an_extensions_name(tmp_path, monkeypatch):
     del sys.modules["syncbn"]
 
 
-def test_the_pool_says_that_it_has_no_views_and_no_comm_swaps(apex):
-    with pytest.raises(NotImplementedError, match="halo exchanger"):
-        apex.contrib.peer_memory.PeerMemoryPool(1, 1).allocate_peer_tensors([1], torch.half, 0, 0)
+def test_a_pool_needs_no_process_group_and_no_comm_swaps(apex):
+    pool = apex.contrib.peer_memory.PeerMemoryPool(1, 1)
+    assert [x.tolist() for x in pool.allocate_peer_tensors([1], torch.half, 0, 0)] == [[0]]
     exchanger = apex.contrib.bottleneck.HaloExchangerNoComm([4, 7], 0)
     assert exchanger.left_right_halo_exchange(*torch.tensor([1, 2])) == (2, 1)
     assert (exchanger.left_rank, exchanger.right_rank) == (-1, 7)

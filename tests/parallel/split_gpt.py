@@ -140,5 +140,5 @@ def sum_partial_gradients(chunks):
     for name, param in nn.ModuleList(chunks).named_parameters():
         if getattr(param, "sequence_parallel_enabled", False):
             dist.all_reduce(param.grad, group=state.get_tensor_model_parallel_group())
-        if "words" in name:
+        if "words" in name and state.PIPELINE.size() > 1:
             dist.all_reduce(param.grad, group=state.get_embedding_group())

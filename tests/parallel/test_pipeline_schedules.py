@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import apex_adapt
-from apex_adapt import optimizers, parallel
+from apex_adapt import amp, optimizers, parallel
 from apex_adapt.compat._autograd import ModelType
 from apex_adapt.compat._transformer import models, schedules
 from apex_adapt.compat._transformer import parallel_state as state
@@ -20,6 +20,7 @@ from apex_adapt.compat._transformer.grad_scaler import GradScaler
 from tests.parallel import split_gpt
 from tests.parallel.split_gpt import LENGTH, WIDTH, WORDS, Piece, Whole, grid, own_part, tokens
 from tests.parallel.training import needs_peers
+from tests.training import initialize
 
 pytestmark = needs_peers
 
@@ -40,7 +41,7 @@ def size():
 class Run:
     """The split model beside the whole one."""
 
-    def __init__(self, by_sequence=False):
+    def __init__(self, by_sequence=False, wraps=True):
         chunks, stages = (
             state.get_virtual_pipeline_model_parallel_world_size(),
             state.PIPELINE.size(),
@@ -48,7 +49,7 @@ class Run:
         self.whole = Whole(stages * (chunks or 1))
         self.oracle = torch.optim.SGD(self.whole.parameters(), **SGD)
         provider = functools.partial(Piece, self.whole, by_sequence)
-        self.chunks = models.build_model(provider, state.DATA.size() > 1, chunks)
+        self.chunks = models.build_model(provider, wraps and state.DATA.size() > 1, chunks)
         self.params = list(nn.ModuleList(self.chunks).parameters())
         self.schedule = functools.partial(
             schedules.get_forward_backward_func(chunks, stages),
@@ -123,6 +124,73 @@ def test_in_fp16_an_overflow_on_one_rank_skips_all(rank, layout, kind):
             if step != 1:
                 run.follow(step, loss, 3e-3)
         assert scaler.get_scale() == 512
+        run.assert_same_weights(3e-3)
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+@pytest.mark.parametrize("layout", list(LAYOUTS))
+def test_under_amp_the_ranks_skip_and_clip_as_one(rank, layout, level):
+    with grid(*LAYOUTS[layout], global_batch=ROWS):
+        run = Run(by_sequence=layout == "2x2")
+        optimizer = optimizers.FusedSGD(run.params, **SGD)
+        initialize(run.chunks, optimizer, opt_level=level)
+        for step in range(3):
+            optimizer.zero_grad()
+            with run.overflow_on_rank_1() if step == 1 else contextlib.nullcontext():
+                loss = run.backward(step, dtype=torch.float16 if level == "O2" else None)
+            norm = optimizer.clip_optimizer_grad_norm_fused(0.2).item()
+            optimizer.step()
+            assert amp.last_step_skipped(optimizer) == (step == 1)
+            if step != 1:
+                assert 0.2 < norm == pytest.approx(run.follow(step, loss, 3e-3, 0.2), rel=5e-3)
+        assert amp.get_loss_scale() == 64
+        run.assert_same_weights(2e-3)
+
+
+@pytest.mark.parametrize("how", ["apex's clip", "LAMB", "sharded"])
+def test_every_norm_is_the_whole_models(rank, how):
+    with grid(2, 1 if how == "sharded" else 2, global_batch=ROWS):
+        run, lamb = Run(wraps=False), dict(lr=0.05, eps=1e-3, max_grad_norm=0.2)
+        if how == "LAMB":  # Unsplit, it is itself checked against independent oracles.
+            optimizer = optimizers.FusedLAMB(run.params, **lamb)
+        elif how == "sharded":
+            kind = parallel.sharded(optimizers.FusedSGD)
+            optimizer = kind(run.params, **SGD, process_group=state.DATA.group())
+        else:
+            optimizer = torch.optim.SGD(run.params, **SGD)
+        loss = run.backward(0)
+        if how == "apex's clip":
+            optimizers.clip_grad_norm_(run.params, 0.2)
+        elif how == "sharded":
+            optimizer.clip_grad_norm(0.2)
+        optimizer.step()
+    if how == "LAMB":
+        run.oracle = optimizers.FusedLAMB(run.whole.parameters(), **lamb)
+    run.follow(0, loss, 1e-5, math.inf if how == "LAMB" else 0.2)
+    state.set_tensor_model_parallel_world_size(2)
+    state.set_tensor_model_parallel_rank(rank % 2)
+    run.assert_same_weights(1e-5)
+    state.destroy_model_parallel()
+
+
+@pytest.mark.filterwarnings("ignore:GradScaler is going to stop")
+@pytest.mark.parametrize("under_amp", [False, True])
+def test_a_sharded_optimizer_skips_with_the_other_shards(rank, under_amp):
+    with grid(2, global_batch=ROWS):
+        run, scaler = Run(wraps=False), GradScaler(init_scale=128, enabled=not under_amp)
+        kind = parallel.sharded(optimizers.FusedSGD)
+        optimizer = kind(run.params, **SGD, process_group=state.DATA.group())
+        if under_amp:
+            initialize(run.chunks, optimizer, opt_level="O2")
+        options = dict(dtype=torch.float16, custom_sync_context_handler=optimizer.no_sync)
+        for step in range(3):
+            with run.overflow_on_rank_1() if step == 1 else contextlib.nullcontext():
+                loss = run.backward(step, grad_scaler=scaler, **options)
+            scaler.step(optimizer)
+            scaler.update()
+            if step != 1:
+                run.follow(step, loss, 3e-3)
+        assert (amp.get_loss_scale() if under_amp else scaler.get_scale()) == 64
         run.assert_same_weights(3e-3)
 
 

@@ -366,9 +366,9 @@ def test_a_narrow_sync_dtype_rounds_the_gradients_and_masters_can_be_left_out(ra
 def test_what_it_cannot_do_is_refused(rank):
     model = Net()
     for options, message in [
-        ({"dtype": torch.float16}, "does not support dtype"),
-        ({"param_sync_dtype": torch.bfloat16}, "would round"),
-        ({"grad_sync_dtype": torch.int8}, "must be float32"),
+        ({"dtype": torch.float16, "storage": "8bit"}, "Give only one"),
+        ({"with_scaled_states": True}, "needs a 16-bit dtype"),
+        ({"grad_sync_dtype": torch.int8}, "grad_sync_dtype must be one of"),
         ({"device": "meta"}, "Move the model"),
         ({"bucket_cap_mb": 0}, "must be positive"),
     ]:
@@ -378,8 +378,8 @@ def test_what_it_cannot_do_is_refused(rank):
         adam([torch.ones(8, device=apex_adapt.device())[::2].requires_grad_()])
     with pytest.warns(UserWarning, match="duplicate"), pytest.raises(ValueError, match="twice"):
         adam([model.weights[0]] * 2)
-    with pytest.raises(ValueError, match="clip_after_ar=False"):
-        lamb(model.parameters(), clip_after_ar=False)
+    with pytest.raises(ValueError, match="skip_allgather=True"):
+        lamb(model.parameters(), skip_allgather=True)
     with pytest.warns(UserWarning, match="nccl_ub=True.*no effect"):
         optimizer = adam(model.parameters(), nccl_ub=True)
     with pytest.raises(TypeError, match="whole gradients"):
