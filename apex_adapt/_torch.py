@@ -128,6 +128,18 @@ def return_and_correct_aliasing(*args: Any) -> Any:
     return _python_dispatch.return_and_correct_aliasing(*args)
 
 
+def register_compiler(compiler: Callable[..., Any]) -> None:
+    """Makes it a backend of `torch.compile`, under its own name."""
+    from torch._dynamo import register_backend
+
+    register_backend(compiler)
+
+
+def inductor(mode: str | None, options: Any) -> Callable[..., Any]:
+    """The compiler that `torch.compile` makes for the backend "inductor"."""
+    return torch._TorchCompileInductorWrapper(mode, options, None)
+
+
 ATTRIBUTES = {
     "Tensor": (
         "_base",
@@ -166,7 +178,11 @@ ATTRIBUTES = {
         "_sync_final_model",
     ),
     "Reducer": ("_autograd_hook", "_remove_autograd_hooks"),
-    "torch.distributed": ("_register_comm_hook",),
+    "ProcessGroup": ("_get_backend",),
+    "torch.distributed": (
+        "_get_default_store",
+        "_register_comm_hook",
+    ),
     "PipelineSchedule": ("_has_backward",),
     "Optimizer": ("_opt_called", "_optimizer_step_post_hooks", "_optimizer_step_pre_hooks"),
     "GradScaler": ("_get_scale_async", "_per_optimizer_states"),

@@ -9,7 +9,8 @@ from typing import Any, Callable
 from unittest import mock
 
 import torch
-from torch._dynamo import register_backend
+
+from ... import _torch
 
 _SETTINGS: dict[str, Any] = {
     "debug": os.environ.get("TORCH_SCHED_DEBUG") == "1",
@@ -33,10 +34,10 @@ config = SimpleNamespace(**_SETTINGS, patch=_patch, __all__=[*_SETTINGS, "patch"
 
 
 def torchsched(graph: Any, inputs: Any, mode: str | None = None, options: Any = None) -> Any:
-    return torch._TorchCompileInductorWrapper(mode, options, None)(graph, inputs)
+    return _torch.inductor(mode, options)(graph, inputs)
 
 
-register_backend(torchsched)
+_torch.register_compiler(torchsched)
 
 
 def get_backend(backend: str = "torch", scheme: str = "dwb") -> Callable[..., Any]:
