@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, ClassVar, Mapping
 
+from ..gradients._gradients import Update
 from . import _ranges
 from ._checkpoint import STORAGE
 from ._engine import FusedOptimizer, steps_on_engine
@@ -28,12 +29,8 @@ class BuiltInOptimizer(FusedOptimizer):
     def check_group(self, group: dict[str, Any]) -> None:
         super().check_group(group)
         name = type(self).__name__
-        if hasattr(self, "_group_step") and steps_on_engine(type(self)):
-            raise TypeError(
-                f"{name} defines _group_step, which apex-adapt's step never calls: it updates all "
-                "groups at once. Write the update as an optimizers.Rule, or give the class a step "
-                "of its own that calls _group_step (see docs/ascend-code.md)."
-            )
+        if steps_on_engine(type(self)):
+            self._refuse_group_step()
         _ranges.check(name, {key: group[key] for key in self.defaults})
         for key in self._unsupported:
             if group.get(key):
@@ -54,3 +51,15 @@ class BuiltInOptimizer(FusedOptimizer):
                     f"a group has {key}={group[key]}, but {name} has one {key} for all groups. "
                     "Pass it to the constructor."
                 )
+
+    def _refuse_unsupported(self, update: Update) -> None:
+        self._refuse_group_step()  # a subclass's own `step` has called ours
+        super()._refuse_unsupported(update)
+
+    def _refuse_group_step(self) -> None:
+        if hasattr(self, "_group_step"):
+            raise TypeError(
+                f"{type(self).__name__} defines _group_step, which apex-adapt's step never calls: "
+                "it updates all groups at once. Write the update as an optimizers.Rule, or give "
+                "the class a step of its own that calls _group_step (see docs/ascend-code.md)."
+            )

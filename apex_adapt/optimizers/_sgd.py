@@ -16,7 +16,7 @@ class FusedSGD(BuiltInOptimizer):
     """`torch.optim.SGD`'s rule, with an fp32 momentum buffer even for 16-bit parameters.
 
     `wd_after_momentum` keeps weight decay out of the buffer. `materialize_master_grads=False`
-    asks amp for `defer_unscale` wherever there are master weights.
+    asks amp for `defer_unscale`.
     """
 
     rule = RULES["sgd"]

@@ -99,7 +99,7 @@ def test_arguments_of_step_that_apex_has_retired_are_refused():
 
 
 def test_a_clip_of_one_group_alone_is_refused():
-    with pytest.raises((UserWarning, ValueError), match="clips all groups together"):
+    with pytest.raises(ValueError, match="clips all groups together"):
         fused.FusedLAMB([{"params": [nn.Parameter(torch.ones(1))], "max_grad_norm": 5.0}])
 
 
@@ -223,3 +223,15 @@ def test_a_checkpoint_carries_on_with_its_own_kind_of_weight_decay(writer, kind)
     for _ in range(5):
         theirs.step(), ours.step()
     torch.testing.assert_close(params, expected)
+
+
+def test_a_group_step_that_the_subclasss_own_step_passes_over_is_refused():
+    class Overriding(fused.NpuFusedAdam):
+        def step(self, closure=None):
+            return super().step(closure)
+
+        def _group_step(self, index):
+            raise AssertionError
+
+    with pytest.raises(TypeError, match="Overriding defines _group_step"):
+        stepped(Overriding)
