@@ -24,7 +24,7 @@ SECTIONS = {
     "Layers": """head_loss log_probs experts layers_compiled layers layer_calls
         cross_entropy_memory contrib_kernels
         compositions""",
-    "Many devices": "averaging sharding",
+    "Many devices": "averaging sharding tensor_parallel",
     "Other tools": "overhead large_report dropin zoo_names",
 }
 PLOTS = {
