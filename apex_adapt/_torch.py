@@ -108,6 +108,7 @@ def skip_frames_of(function: Callable[..., Any]) -> None:
         frames.skip_code(function.__code__)
 
 
+@disable_dynamo
 def saved_tensors_hooks() -> object:
     """The innermost hooks or, before torch 2.8, whether there are any."""
     if hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks"):

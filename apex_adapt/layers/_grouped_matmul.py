@@ -33,7 +33,7 @@ def _by_torch(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     """torch's op where it takes the operands. It is one kernel only in bf16 from Hopper on."""
     if not (_is_aligned(a) and _is_aligned(b) and _torch_has_it(a.dtype, a.device)):
         return grouped_matmul.reference(a, b, ends)
-    result = torch._grouped_mm(a, b, ends.int()).contiguous()
+    result = torch.ops.aten._grouped_mm(a, b, ends.int()).contiguous()
     return result if b.dim() == 3 or a.is_cpu else zero_empty_groups(result, ends)
 
 
@@ -58,7 +58,9 @@ def _torch_has_it(dtype: torch.dtype, device: torch.device) -> bool:
     try:
         if not x.is_cpu and not _torch.has_kernel_for_dispatch_key("aten::_grouped_mm", key):
             return False
-        torch._grouped_mm(x, x.T[None], torch.full((1,), 16, dtype=torch.int32, device=device))
+        torch.ops.aten._grouped_mm(
+            x, x.T[None], torch.full((1,), 16, dtype=torch.int32, device=device)
+        )
     except (AttributeError, RuntimeError):
         return False
     return True

@@ -26,7 +26,8 @@ def multiply(
     if a.is_cpu and a.itemsize == 2 and (_widen.is_slow(a.dtype) or (widens and not may_round)):
         return _in_fp32_tiles(a, b, out, start)
     if not widens:
-        return torch.mm(a, b, out=out) if start is None else torch.addmm(start, a, b, out=out)
+        is_narrow_on_host = a.is_cpu and a.itemsize == 2
+        return _in_bands(a, b, out, start) if is_narrow_on_host else _at_once(a, b, out, start)
     if start is not None and start is not out:
         out.copy_(start)
     if wide_matmul := runtime().on(a.device).backend.wide_matmul(a.dtype, a.device):
@@ -43,6 +44,20 @@ def widens_quickly(dtype: torch.dtype, device: torch.device) -> bool:
 
 # What `torch.compiler.assume_constant_result` does, without importing the compiler for it.
 vars(widens_quickly)["_dynamo_marked_constant"] = True
+
+
+def _at_once(a: Tensor, b: Tensor, out: Tensor, start: Tensor | None) -> Tensor:
+    return torch.mm(a, b, out=out) if start is None else torch.addmm(start, a, b, out=out)
+
+
+def _in_bands(a: Tensor, b: Tensor, out: Tensor, start: Tensor | None) -> Tensor:
+    """A CPU's 16-bit matmul may sum in an fp32 copy of its whole result."""
+    (height, width), whole = out.shape, slice(None)
+    for band in _tiles(max(height, width)):
+        rows, columns = (band, whole) if height > width else (whole, band)
+        part = None if start is None else start.expand_as(out)[rows, columns]
+        _at_once(a[rows], b[:, columns], out[rows, columns], part)
+    return out
 
 
 def _in_fp32_tiles(a: Tensor, b: Tensor, out: Tensor, start: Tensor | None) -> Tensor:

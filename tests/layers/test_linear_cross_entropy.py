@@ -93,6 +93,9 @@ def test_a_short_batch_makes_no_fp32_copy_of_the_weights_gradient_and_no_pass_ov
     inputs = head(rows=48, features=32, classes=5000, dtype=torch.bfloat16)
     events = events_of(lambda: layers.linear_cross_entropy(*inputs, chunk_size=8).backward())
     assert max(event.self_cpu_memory_usage for event in events) == 48 * 5000 * 2
+    logits, gradient = 48 * 5000 * 2, inputs[1].nbytes
+    run = partial(layers.linear_cross_entropy, *inputs)
+    assert peak_bytes(lambda: torch.autograd.grad(run(), inputs[:2])) < 1.25 * (logits + gradient)
     passes = {e.name for e in events if [5000, 32] in e.input_shapes}
     assert not passes & {"aten::zero_", "aten::fill_", "aten::mul", "aten::mul_", "aten::_to_copy"}
 

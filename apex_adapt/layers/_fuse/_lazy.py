@@ -13,7 +13,6 @@ from typing import Any, Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
-from torch.utils import _python_dispatch
 
 from ... import _torch
 from ...amp._nested import leaves, map_leaves
@@ -64,7 +63,7 @@ class Lineage:
         unhooked = saved_tensors_hooks(Tensor.detach, lambda x: x)
         self.is_postponing = True
         try:
-            with _python_dispatch._disable_current_modes(), unhooked:
+            with _torch.disable_dispatch_modes(), unhooked:
                 yield
         finally:
             self.is_postponing = False
@@ -100,7 +99,7 @@ class LazyTensor(Tensor):
     def of_shape(
         cls: Any, value: _Value, shape: Sequence[int], dtype: torch.dtype, device: torch.device
     ) -> Any:
-        with _python_dispatch._disable_current_modes():
+        with _torch.disable_dispatch_modes():
             return cls(value, torch.empty(shape, dtype=dtype, device="meta"), device)
 
     def as_subclass(self, cls: Any) -> Any:
@@ -124,7 +123,7 @@ class LazyTensor(Tensor):
             real_args, real_kwargs = map_leaves(lambda x: _tensor_of(_value_of(x)), arguments)
             result = func(*real_args, **real_kwargs)
             if torch.Tag.inplace_view in func.tags:  # such as `t_`, which changes the strides
-                return _python_dispatch.return_and_correct_aliasing(func, *arguments, result)
+                return _torch.return_and_correct_aliasing(func, *arguments, result)
             return result
 
 

@@ -37,19 +37,7 @@ def modes(is_compiled: bool) -> Any:
 
     Other hooks on saved tensors mean a checkpoint, which will run again without deferring.
     """
-    return torch.is_grad_enabled(), None if is_compiled else _saved_tensors_hooks()
-
-
-@_torch.disable_dynamo
-def _saved_tensors_hooks() -> object:
-    """The innermost hooks or, before torch 2.8, whether there are any."""
-    if hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks"):
-        return torch._C._autograd._top_saved_tensors_default_hooks(False)
-    try:
-        with torch.autograd.graph.disable_saved_tensors_hooks(""):
-            return False
-    except RuntimeError:
-        return True
+    return torch.is_grad_enabled(), None if is_compiled else _torch.saved_tensors_hooks()
 
 
 class Projection:

@@ -158,8 +158,7 @@ def _fit(hidden: Tensor, weight: Tensor, *bias: Tensor) -> bool:
 
 
 def _is_traced(x: Tensor) -> bool:
-    making_fx = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
-    return making_fx or is_transformed(x)
+    return _torch.is_making_fx() or is_transformed(x)
 
 
 def _warn_of_logits(reason: str) -> None:
