@@ -67,8 +67,8 @@ class _Piece:
     def encode(self, step: int) -> None:
         dtypes, places = self._table.dtypes, self._table.places
         if not self._rule.writes_params and set(self.state) <= set(self._rule.wide):
-            for slot, line in self.state.items():  # nothing is rounded
-                self._scatter(slot, line)
+            for slot, values in self.state.items():  # nothing is rounded
+                self._scatter(slot, values)
             return
         parts = [(places[x.row], x.start, size) for x, size in zip(self._parts, self._sizes)]
         drawn = noise.draw(parts, step, self._table.device)
