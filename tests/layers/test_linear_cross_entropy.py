@@ -86,17 +86,18 @@ def test_it_never_needs_more_memory_than_the_unfused_head(rows, weights):
         return peak_bytes(run)
 
     hidden, weight, labels = head(rows, 128, 40_000 if rows < 500 else 4000, weights)
-    assert peak(partial(layers.linear_cross_entropy, chunk_size=256)) <= 1.01 * peak(unfused)
+    tiles = 2**21  # in which a CPU widens a product
+    assert peak(partial(layers.linear_cross_entropy, chunk_size=256)) <= peak(unfused) + tiles
 
 
 def test_a_short_batch_makes_no_fp32_copy_of_the_weights_gradient_and_no_pass_over_it():
-    inputs = head(rows=48, features=32, classes=5000, dtype=torch.bfloat16)
+    inputs = head(rows=48, features=32, classes=40_000, dtype=torch.bfloat16)
     events = events_of(lambda: layers.linear_cross_entropy(*inputs, chunk_size=8).backward())
-    assert max(event.self_cpu_memory_usage for event in events) == 48 * 5000 * 2
-    logits, gradient = 48 * 5000 * 2, inputs[1].nbytes
+    assert max(event.self_cpu_memory_usage for event in events) == 48 * 40_000 * 2
+    logits, gradient = 48 * 40_000 * 2, inputs[1].nbytes
     run = partial(layers.linear_cross_entropy, *inputs)
     assert peak_bytes(lambda: torch.autograd.grad(run(), inputs[:2])) < 1.25 * (logits + gradient)
-    passes = {e.name for e in events if [5000, 32] in e.input_shapes}
+    passes = {e.name for e in events if [40_000, 32] in e.input_shapes}
     assert not passes & {"aten::zero_", "aten::fill_", "aten::mul", "aten::mul_", "aten::_to_copy"}
 
 
