@@ -21,6 +21,17 @@ def test_a_model_with_a_fused_loss_agrees_with_the_unfused_one_on_the_cpu():
     assert_close(run(fused, "npu"), run(model, "cpu"), check_device=False, rtol=2e-3, atol=1e-3)
 
 
+def test_a_model_that_also_reads_its_logits_gets_them():
+    def loss(model, h, y):
+        logits = model.lm_head(h)
+        return entropy(logits, y) + logits.square().mean()
+
+    (fused, model), tokens = both(loss), torch.arange(10)
+    with pytest.warns(UserWarning, match="all the logits are made"):
+        actual = fused.to("npu")(tokens.to("npu"), tokens.to("npu"))
+    assert_close(actual.cpu(), model(tokens, tokens), rtol=2e-3, atol=1e-3)
+
+
 def test_log_probabilities_take_one_sync(simulated):
     inputs = [torch.randn(n, 16).half().to("npu").requires_grad_() for n in (6, 40)]
     labels = torch.tensor([3, -100, 39, 0, -100, 7]).to("npu")
