@@ -21,7 +21,7 @@ _COMPILES_WEIGHTS = torch.__version__ >= "2.8"
 
 
 def keeps_masters(optimizer: Any) -> bool:
-    """Whether the optimizer splits each master between the weight and its own state."""
+    """Whether the optimizer has the low bits of each weight in its own state."""
     return getattr(optimizer, "_keeps_masters", False) and not is_sharded(optimizer)
 
 
@@ -61,6 +61,9 @@ def admit(options: Options, optimizer: Any, groups: Sequence[dict[str, Any]]) ->
 
 
 def _hand_over_masters(weights: list[Tensor], optimizer: Any) -> None:
+    is_narrow = optimizer.storage is not None
+    if not is_narrow:  # It is offloaded, and has whole masters in its state.
+        optimizer.master_weights = True
     for weight in weights:
         master = master_of(weight)
         if isinstance(master, InOptimizer) and master.optimizer() is optimizer:
@@ -70,7 +73,8 @@ def _hand_over_masters(weights: list[Tensor], optimizer: Any) -> None:
         if values is not None:
             optimizer._adopt_master(weight, values)
         # bf16 has the range of a true gradient, which can then stay as narrow as the weight.
-        make_weight(weight).widen(torch.float32 if weight.dtype is torch.float16 else None)
+        stays = is_narrow and weight.dtype is torch.bfloat16
+        make_weight(weight).widen(None if stays else torch.float32)
 
 
 def _is_ordinary(weight: Tensor) -> bool:

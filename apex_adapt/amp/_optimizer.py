@@ -59,10 +59,11 @@ class Stash:
 
 def _policy(optimizer: Optimizer, setup: Setup) -> Policy:
     options, fused = setup.options, runs_on_engine(optimizer)
-    narrow = keeps_masters(optimizer)
+    narrow = keeps_masters(optimizer) and getattr(optimizer, "storage", None) is not None
     combines = bool(options.combine_grad or getattr(optimizer, "is_npu_fused_optimizer", False))
     # The vendor's own fused optimizers take over the whole storage of each gradient.
-    combines &= not (is_sharded(optimizer) or getattr(optimizer, "is_fused_optimizer", False))
+    is_apart = is_sharded(optimizer) or getattr(optimizer, "offload", False)
+    combines &= not (is_apart or getattr(optimizer, "is_fused_optimizer", False))
     persistent = combines and setup.runtime.profile.combine["persistent"]
     # Whole-buffer ops cannot unscale as they read, so there it is cheaper to do so once.
     asked = options.defer_unscale or not getattr(optimizer, "materialize_master_grads", True)
@@ -86,9 +87,9 @@ def _policy(optimizer: Optimizer, setup: Setup) -> Policy:
 def _reducer(optimizer: Any, setup: Setup) -> Reducer:
     if is_sharded(optimizer):
         return optimizer._exchange
-    if setup.options.combine_ddp:
-        return CombinedDDP(setup.options.ddp_replica_count, group=None)
-    return TorchDDP()
+    options = setup.options
+    usual = CombinedDDP(options.ddp_replica_count, None) if options.combine_ddp else TorchDDP()
+    return optimizer._own_reducer(usual) if isinstance(optimizer, FusedOptimizer) else usual
 
 
 def as_list(optimizers: Any) -> list[Optimizer]:
@@ -122,6 +123,8 @@ def check(optimizer: Optimizer, options: Options) -> None:
         raise ValueError(
             f"{type(optimizer).__name__} averages the gradients by itself. Leave combine_ddp out."
         )
+    if options.combine_ddp and getattr(optimizer, "offload", False):
+        raise ValueError("offload=True serves one device. Leave it or combine_ddp out.")
     if options.master_weights and _delegates(optimizer):
         raise ValueError(
             f"{type(optimizer).__name__} leaves its step to an optimizer with parameter lists of "
@@ -143,6 +146,8 @@ def _delegates(optimizer: Optimizer) -> bool:
 
 
 def attach(optimizer: Optimizer, setup: Setup) -> Gradients:
+    if isinstance(optimizer, FusedOptimizer):
+        optimizer._gradients.reducer.stand_down()
     stash = Stash(optimizer, setup)
     methods = {method.__name__: method for method in _ADDED}
     methods = {name: method for name, method in methods.items() if not hasattr(optimizer, name)}
@@ -173,6 +178,7 @@ def attach(optimizer: Optimizer, setup: Setup) -> Gradients:
 
 def detach(optimizer: Optimizer) -> None:
     stash: Stash = vars(optimizer).pop("_amp_stash")
+    stash.gradients.reducer.stand_down()
     stash.gradients.zero(set_to_none=True)
     for gradient in filter(None, map(gradient_of, stash.gradients.store.weights)):
         gradient.widen(None)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from functools import partial
+from itertools import count
 from typing import Any, Callable, Iterable, Protocol, Sequence, cast
 from weakref import ReferenceType, WeakValueDictionary, ref
 
@@ -32,14 +33,16 @@ class Listener:
 
     Attributes:
         weight: the parameter, if it is to be unscaled even without an optimizer.
+        position: its place in the models that amp was given.
     """
 
-    __slots__ = ("__call__", "__weakref__", "handle", "owner_refs", "tell", "weight")
+    __slots__ = ("__call__", "__weakref__", "handle", "owner_refs", "position", "tell", "weight")
     __torch_unserializable__ = True
 
     def __init__(self) -> None:
         self.owner_refs: list[ReferenceType[Any]] = []
         self.weight: Callable[[], Tensor | None] = _nothing
+        self.position = 0
         self.handle: RemovableHandle | None = None
         self.tell = self.__call__ = partial(_tell, ref(self))
 
@@ -48,6 +51,7 @@ class Listener:
 
 
 _listeners: WeakValueDictionary[int, Listener] = WeakValueDictionary()  # by the parameter's id
+_positions = count()
 _ignore: Callable[[Tensor], None] = cast("deque[Tensor]", deque(maxlen=0)).append
 
 open_blocks: list[ReferenceType[OpenBlock]] = []
@@ -105,8 +109,10 @@ def claim(owner: Owner, params: Iterable[Tensor]) -> list[Listener]:
 def watch(params: Iterable[Tensor]) -> None:
     """Has a block cover these even where reentrant checkpointing hides them from its loss."""
     for param in params:
-        if not nn.parameter.is_lazy(param) and has_plain_storage(param) and not owners_of(param):
-            listener_of(param).weight = ref(param)
+        listener = listener_of(param)
+        listener.position = next(_positions)
+        if not nn.parameter.is_lazy(param) and has_plain_storage(param) and not listener.owners():
+            listener.weight = ref(param)
 
 
 def mute(listeners: list[Listener]) -> None:

@@ -13,6 +13,7 @@ from ..dispatch._walk import leaves_of
 from . import _arrivals
 from ._gradients import Gradients, live_gradients
 from ._overflow import Scaler, no_overflow
+from ._reducer import Opening
 from ._store import GradStore
 
 
@@ -38,6 +39,8 @@ class Block:
         """Returns the scaled loss. A refusal comes before anything has changed."""
         for gradients in self._members:
             gradients.prepare_block()
+            gradients.reducer.refuse_block(self._sends)
+        self._loss = loss
         known = self._members[0].store.ledger.rows
         others = [leaf for leaf in leaves_of(loss) if id(leaf) not in known]
         _arrivals.open_blocks.append(self._reference)
@@ -96,7 +99,8 @@ class Block:
 
     def _open(self, gradients: Gradients, overlap: bool) -> None:
         self._opened.append(gradients)
-        gradients.open_block(self._scaler, self._sends, overlap)
+        is_named = gradients in self._members
+        gradients.open_block(Opening(self._scaler, self._loss, is_named, self._sends, overlap))
 
     def _open_strays(self, leaves: list[Tensor]) -> None:
         """Opens those of `leaves` that are parameters in no optimizer."""

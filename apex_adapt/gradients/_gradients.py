@@ -21,12 +21,12 @@ from ..dispatch._column import ABSENT, Column
 from ..dispatch._router import GradStats, all_zero, launch_of
 from ..weights._master import separate_of, unsettled
 from ..weights._masters import publish
-from ..weights._weight import clear_unread
+from ..weights._weight import clear_unread, make_weight
 from . import _arrivals
 from ._combined import Combined, Flats
 from ._overflow import Overflow, Scaler, no_overflow
 from ._policy import Policy
-from ._reducer import Reducer, Sends
+from ._reducer import Opening, Reducer, Sends
 from ._rows import Rows
 from ._store import GradStore
 
@@ -81,7 +81,8 @@ class Gradients:
 
     Attributes:
         store: the gradients of the model's weights.
-        own: those that a step reads. It is `store`, unless the optimizer is sharded.
+        own: those that a step reads. It is `store`, unless the optimizer is sharded or
+            offloaded.
         combined: None without `combine_grad`.
         is_stepped: no backward pass has run since the last step or `zero_grad`.
         has_plain_part: one has run outside any block.
@@ -115,6 +116,10 @@ class Gradients:
     def is_in_block(self) -> bool:
         return bool(self._open)
 
+    @property
+    def shares_weights(self) -> bool:
+        return bool(self._sharers)
+
     def state_buffers(self, slot: str) -> FlatBuffers | None:
         """Where one slot of optimizer state should live, if not in tensors of its own."""
         return self.combined.state_buffers(slot) if self.combined else None
@@ -124,7 +129,7 @@ class Gradients:
         optimizer, rows = self._optimizer(), self.rows
         assert optimizer is not None
         groups = optimizer.param_groups
-        lists = self.reducer.pieces() if self.reducer.is_sharded else list(map(_params_of, groups))
+        lists = self.reducer.pieces() if self.reducer.is_apart else list(map(_params_of, groups))
         same = len(lists) == len(rows.lists) and all(map(_walk.same_objects, lists, rows.lists))
         again = again or bool(self._frozen and any(_walk.attributes(self._frozen, "requires_grad")))
         if same and not again:
@@ -132,13 +137,20 @@ class Gradients:
         if self._open:
             return rows  # Any new parameter is a stray until the block ends.
         self.store.settle()
+        self.own.settle()
         frozen = [] if self.policy.admit is None else self.policy.admit(optimizer, groups)
-        rows = Rows(lists, finds_masters=self.policy.device is not None)
+        reducer, listed = self.reducer, [*chain.from_iterable(map(_params_of, groups))]
+        keys = listed if reducer.is_apart and not reducer.is_sharded else None
+        rows = Rows(lists, self.policy.device is not None, keys)
         self._admitted = set(map(id, rows.masters.tensors))
-        is_sharded = self.reducer.is_sharded
-        self._use(rows, [*chain(*map(_params_of, groups))] if is_sharded else rows.weights)
+        self._use(rows, listed if reducer.is_apart else rows.weights)
         self._frozen = frozen
         return rows
+
+    def replace_reducer(self, reducer: Reducer) -> None:
+        self.reducer.stand_down()
+        self.reducer = reducer
+        self.refresh(again=True)
 
     def admit_last_group(self) -> None:
         """Follows `add_param_group`. The rows are made anew only when they are next needed."""
@@ -166,11 +178,11 @@ class Gradients:
             self.store.settle()
             self._use(rows, self.store.weights)
 
-    def open_block(self, scaler: Scaler, sends: bool, overlap: bool) -> None:
+    def open_block(self, opening: Opening) -> None:
         """Brings the sums so far to the scale of the coming backward."""
-        self._open_stores(scaler, self.reducer.sends(sends))
+        self._open_stores(opening.scaler, self.reducer.sends(opening.sends))
         _arrivals.mute(self._listeners)
-        self.reducer.begin(sends, overlap)
+        self.reducer.begin(opening)
 
     def end_backward(self, complete: bool) -> None:
         """Comes before any optimizer of the block is closed, since they may share weights."""
@@ -182,9 +194,9 @@ class Gradients:
         scaler, policy = self._scaler, self.policy
         assert scaler is not None
         inv_scale = None if scaler.is_one else scaler.inv_scale
-        hides = policy.fused and not self._sharers and self.own is self.store
+        hides = policy.fused and not self._sharers
         for store in self._open:
-            store.close(inv_scale, found_inf, policy.defers, hides)
+            store.close(inv_scale, found_inf, policy.defers, hides and store is self.own)
         for other in self._sharers or ():
             other._is_checked &= other.is_in_block
         self._is_checked, self.overflow.had_grads = not self.has_plain_part, self.own.any()
@@ -193,7 +205,7 @@ class Gradients:
 
     def pin_inv_scale(self, before_update: Tensor | None = None) -> None:
         """The scaler changes its own tensor in place. An update's outcome saves making a copy."""
-        ledger = self.store.ledger
+        ledger = self.own.ledger
         if ledger.factor is not None:
             ledger.factor = ledger.factor.clone() if before_update is None else before_update
 
@@ -219,7 +231,8 @@ class Gradients:
         self._plain_pass.expect()
         if not (self._in_plain_pass or self._open):
             self._in_plain_pass = True
-            self._begin_backward([self.store], None, self.reducer.sends(True), is_plain=True)
+            stores = list(dict.fromkeys([self.store, self.own]))
+            self._begin_backward(stores, None, self.reducer.sends(True), is_plain=True)
             self.has_plain_part, self._is_checked = True, False
 
     # Between backward and the step.
@@ -242,7 +255,7 @@ class Gradients:
         parts = self._measure(grads, order, factor, join)
         if parts is None:
             return torch.zeros((), dtype=torch.float32)
-        norm, factor = _clip_factor(parts, order, max_norm, factor)
+        norm, factor = clip_factor(parts, order, max_norm, factor)
         ledger = self.own.ledger
         if ledger.deferred is not None:
             ledger.factor, ledger.norms = factor, None
@@ -265,7 +278,7 @@ class Gradients:
         parts = self._measure(update.grads, 2.0, update.factor, join)
         if parts is None:
             return update
-        return update._replace(factor=_clip_factor(parts, 2.0, max_norm, update.factor, 1e-20)[1])
+        return update._replace(factor=clip_factor(parts, 2.0, max_norm, update.factor, 1e-20)[1])
 
     def combined_grads(self, of_model: bool, masks: bool) -> Flats:
         combined = self._combined()
@@ -303,6 +316,7 @@ class Gradients:
         if self.overflow.awaited:
             for scaler, loss in list(self.overflow.awaited.items()):
                 scaler.update(loss)
+        self.reducer.before_step()
         if self.combined:
             self.combined.before_step(self.policy.fused)
         return Update(*self.own.read(), self.overflow.skip)
@@ -311,8 +325,8 @@ class Gradients:
         self.overflow.end_step(self.own.first_grad if self.policy.checks else None)
         self._end_accumulation()
         if self.reducer.is_sharded:
-            self.own.zero(set_to_none=True)  # `model.zero_grad()` cannot reach them.
-            self.reducer.after_step()
+            self.own.zero(set_to_none=True)  # Without amp, `model.zero_grad()` cannot reach them.
+        self.reducer.after_step()
 
     def zero(self, set_to_none: bool) -> None:
         self.refresh()
@@ -332,7 +346,7 @@ class Gradients:
 
     def _use(self, rows: Rows, weights: list[Tensor]) -> None:
         policy, reducer = self.policy, self.reducer
-        owns = policy.device is not None or reducer.is_sharded
+        owns = policy.device is not None or reducer.needs_weights
         if policy.device is not None:
             self._listeners = _arrivals.claim(self, weights)
             self._calls = _walk.attributes(self._listeners, "tell")
@@ -340,10 +354,14 @@ class Gradients:
                 other.store.settle()
                 other._sharers.add(self)
                 self._sharers.add(other)
+        if reducer.needs_weights:
+            for weight in weights:
+                make_weight(weight).outlives_amp = True
         store = GradStore(weights, policy.combine, reducer.owns_grads, policy.narrow, owns)
-        own = GradStore(rows.params) if reducer.is_sharded else store
-        store.enlist()
         reducer.follow(store)
+        own = GradStore(rows.params, narrow=policy.narrow) if reducer.is_apart else store
+        store.enlist()
+        own.enlist()
         combined = Combined(rows, store, store.flat) if store.flat else None
         self.store, self.own, self.combined, self.rows = store, own, combined, rows
 
@@ -367,8 +385,8 @@ class Gradients:
     ) -> None:
         overflow, is_sent = self.overflow, sends is not Sends.NO
         stores[0].enlist()
-        if is_plain:
-            self.store.settle()
+        for store in stores if is_plain else ():
+            store.settle()
         has_sums = stores[0].any() or (self.own is not stores[0] and self.own.any())
         if has_sums:
             for store in stores:
@@ -380,7 +398,7 @@ class Gradients:
             if is_sent and (self.reducer.is_sharded or not self._is_averaged):
                 stores[0].carry(scale, overflow.skip)
             elif not (is_plain or self.is_stepped):
-                stores[0].set_narrow_sums_aside(is_sent)
+                stores[-1].set_narrow_sums_aside(is_sent)
         else:
             self.has_plain_part = False
             if overflow.had_grads:  # The script has cleared whatever overflowed.
@@ -394,7 +412,7 @@ class Gradients:
     def _end_accumulation(self) -> None:
         self.is_stepped, self._is_averaged, self._is_checked = True, False, False
         self.has_plain_part = self._in_plain_pass = False
-        self.store.drop_low_bits()
+        self.own.drop_low_bits()
 
     def _catch_up(self) -> None:
         """Sends what is unsent, and looks for inf in what no block has seen."""
@@ -456,7 +474,7 @@ class Gradients:
 _params_of = itemgetter("params")
 
 
-def _clip_factor(
+def clip_factor(
     parts: Tensor, order: float, max_norm: float, factor: Tensor | None, *eps: float
 ) -> tuple[Tensor, Tensor]:
     launch = launch_of("clip_factor", parts.device)

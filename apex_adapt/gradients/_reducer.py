@@ -8,6 +8,7 @@ from typing import NamedTuple, Sequence
 from torch import Tensor
 
 from ..combine._ranks import Group
+from ._overflow import Scaler
 from ._rows import Rows
 from ._store import GradStore
 
@@ -30,20 +31,36 @@ class Reduction(NamedTuple):
     """The gradients were kept to this rank, as under `no_sync`, for a later block to send."""
 
 
+class Opening(NamedTuple):
+    """A block, as one of its optimizers sees it."""
+
+    scaler: Scaler
+    loss: Tensor
+    is_named: bool  # or else the optimizer is a guest
+    sends: bool  # false with `delay_unscale`
+    overlaps: bool  # or else nothing may be sent until backward has ended
+
+
 class Reducer:
     """The reducer of a single process, and the interface of the others. They send the slots."""
 
     owns_grads = False
     """The model's gradients are views of the reducer's buckets, so they cannot be combined."""
 
-    is_sharded = False
+    is_apart = False
     """The optimizer updates `pieces()`, and the gradients leave the model during backward."""
+
+    is_sharded = False
+    """Each rank has other pieces."""
+
+    needs_weights = False
+    """It takes the gradients away, so a read of `.grad` must be noticed even without amp."""
 
     has_unsent = False
     """Some gradient waits for `flush`."""
 
     def pieces(self) -> list[list[Tensor]]:
-        """This rank's part of each parameter, by group."""
+        """What stands for each parameter in the update, by group."""
         raise NotImplementedError
 
     def replicas(self) -> list[Group]:
@@ -57,12 +74,18 @@ class Reducer:
         """Comes first in a block, and may refuse it. True if `owns_grads` has changed."""
         return False
 
+    def refuse_block(self, sends: bool) -> None:
+        """Comes next, if the block names the optimizer."""
+
+    def stand_down(self) -> None:
+        """Another reducer takes its place, until any later `follow`."""
+
     def sends(self, wanted: bool) -> Sends:
         """Of the coming backward. `wanted` is false in a block with `delay_unscale`."""
         return Sends.NO
 
-    def begin(self, wanted: bool, overlap: bool) -> None:
-        """Comes before a block's backward. Without `overlap`, nothing is sent until `end`."""
+    def begin(self, opening: Opening) -> None:
+        """Comes before a block's backward."""
 
     def end(self, complete: bool) -> None:
         """Follows a block's backward, which is not `complete` if it raised."""
@@ -76,6 +99,9 @@ class Reducer:
 
     def flush(self) -> None:
         """Sends what is in the slots."""
+
+    def before_step(self) -> None:
+        """The gradients are about to be read for the update."""
 
     def after_step(self) -> None:
         """The parameters have been updated."""

@@ -24,14 +24,18 @@ class Rows:
     Attributes:
         lists: copies of the groups' lists of parameters.
         params, groups: what the optimizer updates, and the index of its group.
+        keys: what the optimizer's state has each row under. It is `params`, unless offloaded.
         weights: what backward gives a gradient to: a master's weight, or else the parameter itself.
         mastered, plain: the rows where those two differ, and the rest.
         shard_groups: the process groups that any DTensors among them are cut across.
     """
 
-    def __init__(self, lists: list[list[Tensor]], finds_masters: bool) -> None:
+    def __init__(
+        self, lists: list[list[Tensor]], finds_masters: bool, keys: list[Tensor] | None = None
+    ) -> None:
         self.lists = [list(params) for params in lists]
         self.params = [param for params in lists for param in params]
+        self.keys = keys or self.params
         self.groups = [group for group, params in enumerate(lists) for _ in params]
         self.mastered: list[int] = []
         self.plain: list[int] = []

@@ -59,6 +59,7 @@ class GradStore:
         rows = {id(weight): row for row, weight in reversed(list(enumerate(weights)))}
         self.ledger = Ledger(self, rows)
         self._ledgers = [self.ledger] * len(self._records)
+        self._is_on_host = all(_walk.attributes(weights, "is_cpu"))
         self._narrow = NarrowSums()
         self._stats, self._rescale, self._unscale = GradStats(), Scale(), Scale()
         self._scale: Tensor | None = None  # that of the open block
@@ -88,7 +89,7 @@ class GradStore:
 
     def rescale(self, scale: Tensor | None, overflowed: Tensor | None) -> None:
         """Brings what backward will add to to its `scale`, or to zero if the flag is set."""
-        factor, ledger = None, self.ledger
+        factor, ledger, overflowed = None, self.ledger, self._beside_grads(overflowed)
         stays_narrow = self._is_narrow and not self._defers_sums
         if ledger.deferred is not None and (stays_narrow or not self.wide):
             grads, factor = self._take_deferred()
@@ -138,6 +139,10 @@ class GradStore:
             row = self.ledger.rows[id(weight)]
             if self._dtypes[row]:
                 self.carry(self._scale, None, [row])
+
+    def add_to_narrow_sum(self, weight: Tensor) -> None:
+        """For a gradient that autograd did not put in the slot."""
+        self._narrow.add(weight)
 
     def forget_in_block(self, weight: Tensor) -> None:
         self._narrow.forget(weight)
@@ -211,6 +216,7 @@ class GradStore:
 
     def wipe(self, overflowed: Tensor) -> None:
         """Zeroes the gradients if the flag is set, with no sync."""
+        overflowed = self._beside_grads(overflowed)
         if overflowed.is_cpu and overflowed:
             self.zero(set_to_none=False)
         elif not overflowed.is_cpu:
@@ -236,6 +242,9 @@ class GradStore:
 
     def drop_low_bits(self) -> None:
         self._narrow.clear()
+
+    def _beside_grads(self, flag: Any) -> Any:
+        return flag.cpu() if flag is not None and self._is_on_host else flag
 
     def _take_deferred(self) -> tuple[Column, Tensor | None]:
         ledger, taken = self.ledger, self.read()

@@ -25,9 +25,13 @@ class FusedAdadelta(BuiltInOptimizer):
         weight_decay: float = 0.0,
         *,
         storage: str | Storage = "fp32",
+        offload: bool = False,
     ) -> None:
         super().__init__(
-            params, dict(lr=lr, rho=rho, eps=eps, weight_decay=weight_decay), storage=storage
+            params,
+            dict(lr=lr, rho=rho, eps=eps, weight_decay=weight_decay),
+            storage=storage,
+            offload=offload,
         )
 
     def options_for(self, group: dict[str, Any]) -> AdadeltaOptions:

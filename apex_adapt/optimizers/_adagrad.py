@@ -29,10 +29,16 @@ class FusedAdagrad(BuiltInOptimizer):
         adagrad_w_mode: bool = False,
         *,
         storage: str | Storage = "fp32",
+        offload: bool = False,
     ) -> None:
         self.set_grad_none = set_grad_none
         self.adagrad_w_mode = int(adagrad_w_mode)
-        super().__init__(params, dict(lr=lr, eps=eps, weight_decay=weight_decay), storage=storage)
+        super().__init__(
+            params,
+            dict(lr=lr, eps=eps, weight_decay=weight_decay),
+            storage=storage,
+            offload=offload,
+        )
 
     def state_dict(self) -> dict[str, Any]:
         saved = super().state_dict()

@@ -39,6 +39,7 @@ class FusedAdam(BuiltInOptimizer):
         master_weights: bool = False,
         *,
         storage: str | Storage = "fp32",
+        offload: bool = False,
     ) -> None:
         if amsgrad:
             raise RuntimeError(
@@ -51,7 +52,7 @@ class FusedAdam(BuiltInOptimizer):
         defaults = dict(
             lr=lr, bias_correction=bias_correction, betas=betas, eps=eps, weight_decay=weight_decay
         )
-        super().__init__(params, defaults, storage=storage)
+        super().__init__(params, defaults, storage=storage, offload=offload)
 
     @property
     def param_groups_master(self) -> list[dict[str, Any]]:
@@ -102,9 +103,10 @@ class NpuFusedAdam(_TorchLikeAdam):
         amsgrad: bool = False,
         *,
         storage: str | Storage = "fp32",
+        offload: bool = False,
     ) -> None:
         defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad)
-        super().__init__(params, defaults, storage=storage)
+        super().__init__(params, defaults, storage=storage, offload=offload)
 
 
 class FusedAdamW(_TorchLikeAdam):
@@ -130,13 +132,16 @@ class FusedAdamW(_TorchLikeAdam):
         fused: bool | None = None,
         master_weights: bool = False,
         storage: str | Storage = "fp32",
+        offload: bool = False,
     ) -> None:
         self.capturable = capturable
         defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad)
         # Only those that are set: a distributed checkpoint must have every key that a group has.
         modes = dict(maximize=maximize, differentiable=differentiable)
         defaults.update((name, True) for name, is_set in modes.items() if is_set)
-        super().__init__(params, defaults, master_weights=master_weights, storage=storage)
+        super().__init__(
+            params, defaults, master_weights=master_weights, storage=storage, offload=offload
+        )
 
 
 class NpuFusedAdamW(FusedAdamW):

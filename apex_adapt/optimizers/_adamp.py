@@ -31,10 +31,11 @@ class FusedAdamP(BuiltInOptimizer):
         nesterov: bool = False,
         *,
         storage: str | Storage = "fp32",
+        offload: bool = False,
     ) -> None:
         defaults = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
         defaults.update(delta=delta, wd_ratio=wd_ratio, nesterov=nesterov)
-        super().__init__(params, defaults, storage=storage)
+        super().__init__(params, defaults, storage=storage, offload=offload)
 
     def options_for(self, group: dict[str, Any]) -> AdamPOptions:
         beta1, beta2 = group["betas"]

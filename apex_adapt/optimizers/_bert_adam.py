@@ -35,10 +35,11 @@ class FusedBertAdam(BuiltInOptimizer):
         max_grad_norm: float = -1,
         *,
         storage: str | Storage = "fp32",
+        offload: bool = False,
     ) -> None:
         rate = dict(lr=lr, warmup=warmup, t_total=t_total, schedule=schedule)
         rule = dict(b1=b1, b2=b2, e=e, weight_decay=weight_decay, max_grad_norm=max_grad_norm)
-        super().__init__(params, {**rate, **rule}, storage=storage)
+        super().__init__(params, {**rate, **rule}, storage=storage, offload=offload)
 
     def get_global_grad_norm(self) -> Tensor:
         """Returns the norm of all gradients, and keeps it as `global_grad_norm`."""

@@ -182,7 +182,7 @@ def check(
                     entry["step"] = int(saved["step"])
             if not was_narrow and entry.keys().isdisjoint(MASTERS):
                 # The low bits then came with the model's own state dict, perhaps just before.
-                entry.update((k, x) for k, x in target.current.items() if k in REMAINDERS.values())
+                entry.update((k, x) for k, x in target.current.items() if k in MASTERS)
             if entry:
                 own = {name for name, value in entry.items() if value is target.current.get(name)}
                 views = {k: x for k, x in target.current.items() if _is_in_flat_buffer(x, target)}

@@ -95,7 +95,7 @@ class WeightEMA:
         averages = self._averages.column
         rate = self._advance(skip, runtime().scalar_device(_RULE.op, averages.tensors[0].device))
         sources = self._trainers.columns()
-        if self._device is None:
+        if self._device is None and not self._trainers.is_offloaded:
             self._move(averages, sources, rate, skip)
         elif not skip:
             self._move_across(averages, sources, rate)

@@ -7,7 +7,7 @@ import itertools
 import sys
 from dataclasses import replace
 from functools import wraps
-from typing import Any, Callable, ClassVar, Mapping, Sequence
+from typing import Any, Callable, ClassVar, Collection, Mapping, Optional, Sequence, Tuple
 
 import torch
 from torch import Tensor, nn
@@ -18,11 +18,17 @@ from ..dispatch._column import SharedVersion
 from ..dispatch._runtime import home_device, runtime
 from ..dispatch.rules import Rule
 from ..gradients._gradients import Gradients, Update
-from . import _checkpoint, _fp32, _impossible, _ranges, _storage
+from ..gradients._reducer import Reducer
+from . import _checkpoint, _fp32, _impossible, _in_backward, _ranges, _storage
+from ._in_backward import StepInBackward, Stepper
+from ._offload import Offload
 from ._plan import GroupRule, Plan, PlanKey
 from ._state import MASTER, REMAINDERS, full_value, master_of
 from ._steps import GroupSteps
 from ._storage import Form, Storage
+
+Rows = Optional[Tuple[int, ...]]
+"""A bucket of an optimizer's parameters, by their indices, or None for all."""
 
 _LIGHTNING = {"lightning", "lightning_fabric", "pytorch_lightning"}
 
@@ -40,6 +46,7 @@ class FusedOptimizer(Optimizer):
         master_weights: keep an fp32 master of each 16-bit parameter, where amp has not made one.
         storage: "fp32", "16bit", "8bit" or a `Storage`: how many bits the masters and the moments
             have. The attribute is a `Storage`, or None for "fp32". See docs/storage.md.
+        offload: keep the gradients, masters and moments on the host. See docs/memory.md.
     """
 
     rule: Rule
@@ -54,8 +61,10 @@ class FusedOptimizer(Optimizer):
     set_grad_none = True
     capturable = False
     master_weights = False
+    offload = False
     storage: Storage | None = None
-    _plan: Plan | None
+    _in_backward: StepInBackward | None = None
+    _plans: dict[Rows, Plan]
 
     def __init__(
         self,
@@ -64,6 +73,7 @@ class FusedOptimizer(Optimizer):
         *,
         master_weights: bool = False,
         storage: str | Storage = "fp32",
+        offload: bool = False,
     ) -> None:
         if not isinstance(getattr(self, "rule", None), Rule):
             raise TypeError(f"{type(self).__name__} must set `rule` to an optimizers.Rule")
@@ -72,9 +82,14 @@ class FusedOptimizer(Optimizer):
         self.storage = _storage.resolve(storage)
         if self.master_weights and self.storage is not None and self.storage.master_bits == 16:
             raise ValueError(f"{self.storage} keeps no master weights. Leave master_weights off.")
+        self.offload = bool(offload)
+        if self.offload and self.capturable:
+            raise ValueError("a step on the host cannot be captured. Leave capturable out.")
         super().__init__(params, defaults)
         self._group_steps = GroupSteps()
         self._start_engine()
+        if isinstance(self._gradients.reducer, Offload):
+            self._gradients.reducer.require_memory(at_best=True)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -153,9 +168,12 @@ class FusedOptimizer(Optimizer):
         @_torch.disable_dynamo
         @wraps(hooked)
         def step(self: FusedOptimizer, *args: Any, **kwargs: Any) -> Any:
+            closure = args[0] if args else kwargs.get("closure")
+            if closure is not None and self._in_backward is not None:
+                _in_backward.refuse("a closure", "Call backward before step().")
             if not self._gradients.policy.fused:
                 return hooked(self, *args, **kwargs)
-            closure = args[0] if args else kwargs.pop("closure", None)
+            kwargs.pop("closure", None)
             loss = closure and torch.enable_grad()(closure)()
             with _torch.DisableAutocast():
                 hooked(self, *args[1:], **kwargs)
@@ -175,15 +193,37 @@ class FusedOptimizer(Optimizer):
         under_grad_scaler = hasattr(self, "found_inf") or hasattr(self, "grad_scale")
         if under_grad_scaler:
             update = self._with_grad_scaler(update)
-        options = [self.options_for(group) for group in self.param_groups]
-        plan = self._current_plan(update)
-        if not (update.skip is not None and update.skip.is_cpu and update.skip):
-            plan.run(self, update, options)
+        self._update(update, self._options())
         self._group_steps.mark_counted()
         if under_grad_scaler:
             self._unscale_for_grad_scaler()
         self._gradients.end_step()
         return loss
+
+    def step_in_backward(
+        self, max_grad_norm: float | None = None, bucket_cap_mb: float = 64
+    ) -> StepInBackward:
+        """Has backward update each bucket of parameters, and free its gradients, as they arrive.
+
+        Go on calling `step()` after each backward. See docs/memory.md.
+
+        Args:
+            max_grad_norm: clips each bucket by the norm of the gradients so far. That is the exact
+                clip only with one bucket, or while the whole norm is within the limit.
+            bucket_cap_mb: the size of gradients at which a bucket is updated.
+
+        Returns:
+            A handle, whose `remove()` goes back to the ordinary step.
+        """
+        handle = StepInBackward(self, max_grad_norm, bucket_cap_mb)
+        if self._in_backward is not None:
+            raise RuntimeError("step_in_backward is on already. Call remove() on its handle first.")
+        if not runs_on_engine(self):
+            _in_backward.refuse("a step() of the class's own", "Write the update as a Rule.")
+        _in_backward.check(self, self._gradients, self._gradients.reducer)
+        self._in_backward = handle
+        self._gradients.replace_reducer(self._own_reducer(self._gradients.reducer))
+        return handle
 
     @_torch.disable_dynamo
     def zero_grad(self, set_to_none: bool | None = None) -> None:
@@ -193,7 +233,10 @@ class FusedOptimizer(Optimizer):
     @_torch.disable_dynamo
     def clip_optimizer_grad_norm_fused(self, max_norm: float, norm_type: float = 2) -> Tensor:
         """Clips the total norm of the gradients, and returns what it was."""
-        join = self._join_norms if self._gradients.reducer.is_sharded else None
+        reducer = self._gradients.reducer
+        if isinstance(reducer, Stepper) and reducer.has_stepped:
+            return reducer.norm_for(float(max_norm), float(norm_type))
+        join = self._join_norms if reducer.is_sharded else None
         return self._gradients.clip(max_norm, norm_type, join)
 
     def clip_model_grad_norm_fused(self, max_norm: float, norm_type: float = 2) -> Tensor:
@@ -244,10 +287,11 @@ class FusedOptimizer(Optimizer):
             return {**saved, "state": {}}
 
         def put_back(_: Optimizer) -> None:
-            self._plan = None  # the old state goes with it, before the new one is copied in
+            self._plans = {}  # the old state goes with them, before the new one is copied in
             self.state.update(unlisted)
+            keys = {id(self._home_of(x)): x for each in self.param_groups for x in each["params"]}
             for entry in entries:
-                self.state[entry.target.param] = _checkpoint.restore(entry)
+                self.state[keys[id(entry.target.param)]] = _checkpoint.restore(entry)
             if self.storage is not None and seeds[0] is not None:
                 self.storage = replace(self.storage, seed=seeds[0])
             for group, lr in zip(self.param_groups, rates):
@@ -288,7 +332,7 @@ class FusedOptimizer(Optimizer):
     @property
     def _keeps_masters(self) -> bool:
         """If so, amp gives the weights' fp32 values to `_adopt_master`, and keeps none itself."""
-        return self.storage is not None
+        return self.storage is not None or self.offload
 
     def _adopt_master(self, weight: Tensor, value: Tensor) -> None:
         """Splits the fp32 value of a 16-bit weight between the weight and its state."""
@@ -320,14 +364,16 @@ class FusedOptimizer(Optimizer):
             rule, slots = self.rule_for(saved), self._saved_slots(saved)
             targets.append(
                 [
-                    _checkpoint.Target(x, rule, slots, self._form(index, x), self.state.get(x, {}))
+                    _checkpoint.Target(
+                        self._home_of(x), rule, slots, self._form(index, x), self.state.get(x, {})
+                    )
                     for x, index in zip(group["params"], indices)
                 ]
             )
         return targets
 
     def __getstate__(self) -> dict[str, Any]:
-        names = (*self._attributes, "master_weights", "storage", "_group_steps")
+        names = (*self._attributes, "master_weights", "storage", "offload", "_group_steps")
         extra = {name: getattr(self, name) for name in names}
         return {**super().__getstate__(), **extra}
 
@@ -359,26 +405,52 @@ class FusedOptimizer(Optimizer):
         return [{"params": list(map(master, group["params"]))} for group in self.param_groups]
 
     def _start_engine(self) -> None:
-        self._gradients = Gradients(self)
+        self._gradients = Gradients(self, reducer=self._own_reducer(Reducer()))
         self._state_version, self._index = SharedVersion(), _fp32.Index()
-        self._plan = None
+        self._plans = {}
+
+    def _own_reducer(self, usual: Reducer) -> Reducer:
+        """What takes the gradients off the model during backward, if anything does."""
+        if self._in_backward is not None:
+            return Stepper(self._in_backward, usual)
+        return Offload(self) if self.offload else usual
+
+    def _home_of(self, param: Tensor) -> Tensor:
+        """The tensor that the rule updates for a parameter, and beside which its state is."""
+        reducer = self._gradients.reducer
+        return reducer.twin_of(param) if isinstance(reducer, Offload) else param
+
+    def _options(self) -> list[Any]:
+        return list(map(self.options_for, self.param_groups))
+
+    def _update(self, update: Update, options: Sequence[Any], rows: Rows = None) -> None:
+        """Applies the gradients of `update`, which are those of one bucket of rows or of all."""
+        plan = self._current_plan(update, rows)
+        if not (update.skip is not None and update.skip.is_cpu and update.skip):
+            plan.run(self, update, options)
+
+    def _keep_plans(self, buckets: Collection[Rows]) -> None:
+        self._plans = {
+            rows: x for rows, x in self._plans.items() if rows is None or rows in buckets
+        }
 
     @torch.inference_mode(False)  # what it makes outlives this step
-    def _current_plan(self, update: Update) -> Plan:
+    def _current_plan(self, update: Update, rows: Rows) -> Plan:
         rules = [
             GroupRule(self.rule_for(group), self.slots_for(group), bool(group.get("maximize")))
             for group in self.param_groups
         ]
         plan_key = PlanKey(runtime(), rules, update.grads.layout, self._gradients.rows.targets())
         recount = self._keeps_group_step and not self._group_steps.are_current(self.param_groups)
-        if self._plan is None or recount or not self._plan.holds(plan_key, self.state):
-            self._plan = None
+        if rows not in self._plans or recount or not self._plans[rows].holds(plan_key, self.state):
+            self._plans = {} if recount else {k: x for k, x in self._plans.items() if k != rows}
             self._refuse_unsupported(update)
             if recount:
-                self._spread_assigned_steps(update)
+                self._spread_assigned_steps(update.grads.present() if rows is None else None)
                 self._install_group_steps()
-            self._plan = Plan(self, plan_key, update.grads.present(), self._state_version)
-        return self._plan
+            present, is_whole = update.grads.present(), rows is None
+            self._plans[rows] = Plan(self, plan_key, present, self._state_version, is_whole)
+        return self._plans[rows]
 
     def _refuse_unsupported(self, update: Update) -> None:
         rules = map(self.rule_for, self.param_groups)
@@ -399,17 +471,19 @@ class FusedOptimizer(Optimizer):
     def _assigned_steps(self) -> dict[int, int]:
         return self._group_steps.assigned(self.param_groups) if self._keeps_group_step else {}
 
-    def _spread_assigned_steps(self, update: Update) -> None:
-        assigned, present = self._assigned_steps(), set(update.grads.present())
-        for row, (param, group) in enumerate(
-            zip(self._gradients.rows.params, self._gradients.rows.groups)
-        ):
-            if group in assigned and (row in present or self.state.get(param)):
-                self.state[param]["step"] = assigned[group]
+    def _spread_assigned_steps(self, present: Collection[int] | None) -> None:
+        """`present` has the rows that this step updates, or is None if any trainable one may be."""
+        assigned, rows = self._assigned_steps(), self._gradients.rows
+        present = None if present is None else set(present)
+        for row, (key, group) in enumerate(zip(rows.keys, rows.groups)):
+            is_present = key.requires_grad if present is None else row in present
+            if group in assigned and (is_present or self.state.get(key)):
+                self.state[key]["step"] = assigned[group]
 
     def _install_group_steps(self) -> None:
         params = (param for group in self.param_groups for param in group["params"])
-        device = runtime().scalar_device(self.rule.op, home_device(params))
+        home = torch.device("cpu") if self.offload else home_device(params)
+        device = runtime().scalar_device(self.rule.op, home)
         self._group_steps.install(self.param_groups, self.state, device)
 
     def _with_grad_scaler(self, update: Update) -> Update:

@@ -61,24 +61,38 @@ def write(optimizer: FusedOptimizer, weight: Tensor, value: Tensor) -> None:
     group = group or optimizer._index.find(groups, weight)
     if group is None:
         raise ValueError(f"this weight is in none of the {type(optimizer).__name__}'s groups")
+    key, param = param, optimizer._home_of(param)
+    _write(optimizer, group, key, param, master, value.to(param.device))
+    if param is not key:
+        weight.copy_(param)
+
+
+def _write(
+    optimizer: FusedOptimizer,
+    group: dict[str, Any],
+    key: Tensor,
+    param: Tensor,
+    master: Separate | None,
+    value: Tensor,
+) -> None:
     form = form_of(optimizer.storage, param)
     if form.remainder is not None and master is None:
-        entry = optimizer.state[param]
-        if param.requires_grad:  # a distributed checkpoint loads only what a nonempty state has
+        entry = optimizer.state[key]
+        if key.requires_grad:  # a distributed checkpoint loads only what a nonempty state has
             entry.setdefault("step", 0)
         _state.master_in_form(entry, param, form, create=True)
         _state.write_weight(param, entry[REMAINDERS[param.dtype]], value)
         for slot in optimizer.slots_for(group) if "step" in entry else ():
             _state.fill(entry, param, form, optimizer.rule_for(group), slot)
         return
-    for key in REMAINDERS.values():
-        optimizer.state.get(param, {}).pop(key, None)
+    for name in REMAINDERS.values() if optimizer._has_fp32_master(param) else MASTERS:
+        optimizer.state.get(key, {}).pop(name, None)
     if master is not None:
         master.write(value)
         return
     param.copy_(value)
     if optimizer._has_fp32_master(param):
-        _state.master_of(param, optimizer.state[param]).copy_(value)
+        _state.master_of(param, optimizer.state[key]).copy_(value)
 
 
 @torch.inference_mode(False)

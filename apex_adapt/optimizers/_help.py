@@ -39,6 +39,7 @@ _MEANINGS = {
     "set_grad_none": "whether `zero_grad()` by default drops the gradients or zeroes them.",
     "capturable": "keep each `lr` in a tensor on the device, for a step in a CUDA graph.",
     "master_weights": "keep an fp32 master of each 16-bit parameter, where amp has made none.",
+    "offload": "keep the gradients, masters and moments on the host, and update them there.",
     "storage": '"fp32", "16bit", "8bit" or a `Storage`: the bits of the masters and the moments.',
 }
 

@@ -42,6 +42,7 @@ class FusedLAMB(BuiltInOptimizer):
         use_nvlamb: bool = False,
         *,
         storage: str | Storage = "fp32",
+        offload: bool = False,
     ) -> None:
         if amsgrad:
             raise RuntimeError(f"{type(self).__name__} does not support AMSGrad. Leave it off.")
@@ -57,7 +58,7 @@ class FusedLAMB(BuiltInOptimizer):
             grad_averaging=grad_averaging,
             max_grad_norm=max_grad_norm,
         )
-        super().__init__(params, defaults, storage=storage)
+        super().__init__(params, defaults, storage=storage, offload=offload)
 
     def options_for(self, group: dict[str, Any]) -> LambOptions:
         beta1, beta2 = group["betas"]
@@ -97,6 +98,7 @@ class FusedMixedPrecisionLamb(FusedLAMB):
         reduced_precision_dtype: torch.dtype | None = None,
         *,
         storage: str | Storage = "fp32",
+        offload: bool = False,
     ) -> None:
         if reduced_precision_dtype not in (None, torch.float16, torch.bfloat16):
             raise ValueError(
@@ -110,7 +112,13 @@ class FusedMixedPrecisionLamb(FusedLAMB):
         self._start = int(step)
         rule = bias_correction, betas, eps, weight_decay, amsgrad, adam_w_mode, grad_averaging
         super().__init__(
-            params, lr, *rule, max_grad_norm=max_grad_norm, use_nvlamb=use_nvlamb, storage=storage
+            params,
+            lr,
+            *rule,
+            max_grad_norm=max_grad_norm,
+            use_nvlamb=use_nvlamb,
+            storage=storage,
+            offload=offload,
         )
 
     @property
@@ -138,10 +146,14 @@ class _AscendLamb(BuiltInOptimizer):
         adam: bool = False,
         *,
         storage: str | Storage = "fp32",
+        offload: bool = False,
     ) -> None:
         self.adam = adam
         super().__init__(
-            params, dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay), storage=storage
+            params,
+            dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay),
+            storage=storage,
+            offload=offload,
         )
 
     def options_for(self, group: dict[str, Any]) -> LambOptions:
@@ -192,9 +204,12 @@ class NpuFusedLamb(_AscendLamb):
         use_global_grad_norm: bool = False,
         *,
         storage: str | Storage = "fp32",
+        offload: bool = False,
     ) -> None:
         self.use_global_grad_norm = use_global_grad_norm
-        super().__init__(params, lr, betas, eps, weight_decay, adam, storage=storage)
+        super().__init__(
+            params, lr, betas, eps, weight_decay, adam, storage=storage, offload=offload
+        )
 
     def _max_grad_norm(self) -> float | None:
         return 1.0 if self.use_global_grad_norm else None

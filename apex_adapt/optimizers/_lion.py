@@ -55,9 +55,12 @@ class FusedLion(BuiltInOptimizer):
         maximize: bool = False,
         master_weights: bool = False,
         storage: str | Storage = "fp32",
+        offload: bool = False,
     ) -> None:
         defaults = dict(lr=lr, betas=betas, weight_decay=weight_decay, maximize=maximize)
-        super().__init__(params, defaults, master_weights=master_weights, storage=storage)
+        super().__init__(
+            params, defaults, master_weights=master_weights, storage=storage, offload=offload
+        )
 
     def options_for(self, group: dict[str, Any]) -> LionOptions:
         beta1, beta2 = group["betas"]

@@ -133,6 +133,7 @@ class FusedMuon(BuiltInOptimizer):
         process_group: Any = None,
         master_weights: bool = False,
         storage: str | Storage = "fp32",
+        offload: bool = False,
     ) -> None:
         if ns_dtype not in _NS_DTYPES:
             raise ValueError(f"ns_dtype must be one of {_NS_DTYPES}; got {ns_dtype!r}")
@@ -149,7 +150,9 @@ class FusedMuon(BuiltInOptimizer):
             algorithm="muon",
             stacked=None,
         )
-        super().__init__(params, defaults, master_weights=master_weights, storage=storage)
+        super().__init__(
+            params, defaults, master_weights=master_weights, storage=storage, offload=offload
+        )
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict) and param_group.get("algorithm") == "adamw":

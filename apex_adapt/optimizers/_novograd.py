@@ -40,6 +40,7 @@ class FusedNovoGrad(BuiltInOptimizer):
         set_grad_none: bool = True,
         *,
         storage: str | Storage = "fp32",
+        offload: bool = False,
     ) -> None:
         if amsgrad:
             raise RuntimeError("FusedNovoGrad does not support AMSGrad. Leave it off.")
@@ -55,7 +56,7 @@ class FusedNovoGrad(BuiltInOptimizer):
             norm_type=norm_type,
             init_zero=init_zero,
         )
-        super().__init__(params, defaults, storage=storage)
+        super().__init__(params, defaults, storage=storage, offload=offload)
 
     def options_for(self, group: dict[str, Any]) -> NovoGradOptions:
         beta1, beta2 = group["betas"]

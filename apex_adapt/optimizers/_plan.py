@@ -53,7 +53,10 @@ class PlanKey(NamedTuple):
 
 
 class Plan:
-    """Creates the state that the present gradients need, and brings what exists into form."""
+    """Creates the state that the present gradients need, and brings what exists into form.
+
+    `rows` are those with a gradient. Of the plans of one step, one `counts_groups`.
+    """
 
     def __init__(
         self,
@@ -61,9 +64,10 @@ class Plan:
         plan_key: PlanKey,
         rows: Sequence[int],
         shared_version: SharedVersion,
+        counts_groups: bool,
     ) -> None:
         gradients, state = optimizer._gradients, optimizer.state
-        params = gradients.rows.params
+        params, owners = gradients.rows.params, gradients.rows.keys
         self._key = plan_key
         require_memory(params[row] for row in rows)
         forms = {row: optimizer._form(row, params[row]) for row in rows}
@@ -77,10 +81,10 @@ class Plan:
         for role, key_of_row in keys.items():
             tensors = [ABSENT] * len(params)
             for row, key in key_of_row.items():
-                tensors[row] = state[params[row]][key]
+                tensors[row] = state[owners[row]][key]
             column = self._state[role] = Column.of(shared_version.aliases(tensors), shared_version)
             for row, key in key_of_row.items():
-                state[params[row]][key] = column.tensors[row]
+                state[owners[row]][key] = column.tensors[row]
         self._columns = {**plan_key.targets, **self._state}
         if MASTER in self._columns:
             self._columns.update(_behind_masters(self._columns.pop(MASTER), plan_key.targets))
@@ -99,13 +103,18 @@ class Plan:
         if optimizer._records:
             records = self._records.rows()
             for row in rows:
-                entry = state[params[row]]
+                entry = state[owners[row]]
                 for name, view in zip(optimizer._records, records[row]):
                     entry[name] = view.fill_(entry[name]) if name in entry else view
 
         self._keys, self._is_entry = list(state), [isinstance(key, Tensor) for key in state]
         self._values = values_of(self._entries(state))
-        self._counters = Column.of([*self._state["step"].tensors, *optimizer._group_steps.counters])
+        of_groups = optimizer._group_steps.counters if counts_groups else []
+        self._counters = Column.of([*self._state["step"].tensors, *of_groups])
+        # One pass over all the state is quicker than one for each slot.
+        self._all_state = Column.of(
+            x for each in self._state.values() for x in each.tensors if x is not ABSENT
+        )
         self._count = Router("count_steps")
 
     def holds(self, plan_key: PlanKey, state: State) -> bool:
@@ -113,7 +122,7 @@ class Plan:
             self._key == plan_key
             and same_objects(self._keys, list(state))
             and hold_same_values(self._entries(state), self._values)
-            and not any(map(Column.moved, self._state.values()))
+            and not self._all_state.moved()
         )
 
     def run(self, optimizer: FusedOptimizer, update: Update, options: Sequence[Any]) -> None:
@@ -208,12 +217,13 @@ def _prepare_state(
     for row, form in forms.items():
         param, group = gradients.rows.params[row], gradients.rows.groups[row]
         rule, slots, _ = plan_key.rules[group]
-        if param in optimizer.state and (form.place is None or param.dtype not in REMAINDERS):
+        owner = gradients.rows.keys[row]
+        if owner in optimizer.state and (form.place is None or param.dtype not in REMAINDERS):
             keeps_master = optimizer._has_fp32_master(param)
-            _state.take_up_remainder(optimizer.state[param], param, keeps_master)
+            _state.take_up_remainder(optimizer.state[owner], param, keeps_master)
         if rule.slots and not slots and form.place is None:
             continue  # as torch's SGD without momentum, it keeps nothing
-        entry = optimizer.state[param]
+        entry = optimizer.state[owner]
         count = entry.get("step", 0)
         if slots and slots[0] in entry and "step" not in entry:  # it has had the group's, or one
             count = int(optimizer.param_groups[group].get("step", 1))
@@ -241,7 +251,8 @@ def _prepare_state(
                 gradients.rows.params[row],
                 plan_key.rules[gradients.rows.groups[row]].rule,
             )
-            entry, view = optimizer.state[param], ABSENT if buffers is None else buffers.views[row]
+            entry = optimizer.state[gradients.rows.keys[row]]
+            view = ABSENT if buffers is None else buffers.views[row]
             _state.fill(entry, param, forms[row], rule, slot, view)
             if slot in entry:
                 keys[slot][row] = slot

@@ -56,10 +56,14 @@ class FusedRMSprop(_Rmsprop):
         centered: bool = False,
         *,
         storage: str | Storage = "fp32",
+        offload: bool = False,
     ) -> None:
         defaults = dict(lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay)
         super().__init__(
-            params, dict(defaults, momentum=momentum, centered=centered), storage=storage
+            params,
+            dict(defaults, momentum=momentum, centered=centered),
+            storage=storage,
+            offload=offload,
         )
 
 
@@ -83,12 +87,13 @@ class FusedRMSpropTF(_Rmsprop):
         lr_in_momentum: bool = True,
         *,
         storage: str | Storage = "fp32",
+        offload: bool = False,
     ) -> None:
         defaults = dict(lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=momentum)
         modes = dict(
             centered=centered, decoupled_decay=decoupled_decay, lr_in_momentum=lr_in_momentum
         )
-        super().__init__(params, {**defaults, **modes}, storage=storage)
+        super().__init__(params, {**defaults, **modes}, storage=storage, offload=offload)
 
     def options_for(self, group: dict[str, Any]) -> RmspropOptions:
         options = super().options_for(group)

@@ -36,6 +36,7 @@ class FusedSGD(BuiltInOptimizer):
         set_grad_none: bool = True,
         *,
         storage: str | Storage = "fp32",
+        offload: bool = False,
     ) -> None:
         self.wd_after_momentum = wd_after_momentum
         self.materialize_master_grads = materialize_master_grads
@@ -47,7 +48,7 @@ class FusedSGD(BuiltInOptimizer):
             weight_decay=weight_decay,
             nesterov=nesterov,
         )
-        super().__init__(params, defaults, storage=storage)
+        super().__init__(params, defaults, storage=storage, offload=offload)
 
     def state_dict(self) -> dict[str, Any]:
         # torch tells a first step by the missing buffer, so what a skipped step left must go.
@@ -94,5 +95,15 @@ class NpuFusedSGD(FusedSGD):
         nesterov: bool = False,
         *,
         storage: str | Storage = "fp32",
+        offload: bool = False,
     ) -> None:
-        super().__init__(params, lr, momentum, dampening, weight_decay, nesterov, storage=storage)
+        super().__init__(
+            params,
+            lr,
+            momentum,
+            dampening,
+            weight_decay,
+            nesterov,
+            storage=storage,
+            offload=offload,
+        )

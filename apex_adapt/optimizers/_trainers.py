@@ -35,15 +35,22 @@ class Trainers:
         fused = [x for x in found if isinstance(x, FusedOptimizer)]
         keepers = [x for x in fused if x.master_weights or x.storage]
         self._entries = [_entry(weight, keepers) for weight in weights]
-        self._values = list(map(_master, weights, self._entries))
+        self._offloads: list[Any] = [x._gradients.reducer for x in fused if x.offload]
+        homes = [_home(weight, self._offloads) for weight in weights]
+        self._values = list(map(_master, homes, self._entries))
         rows = list(enumerate(zip(weights, self._entries)))
         self._split = {row for row, (x, entry) in rows if REMAINDERS.get(x.dtype) in entry}
         self._amps = Masters(masters)
-        self._own = [(entry[MASTER], x) for _, (x, entry) in rows if MASTER in entry]
+        self._own = [(entry[MASTER], homes[row]) for row, (_, entry) in rows if MASTER in entry]
         self._adopt = Router("adopt_weights")
 
     def holds(self, weights: list[Tensor]) -> bool:
         return self._situation == _situation() and same_objects(weights, self._weights)
+
+    @property
+    def is_offloaded(self) -> bool:
+        """Some of `columns` may then be on the host."""
+        return bool(self._offloads)
 
     def optimizers(self) -> list[Optimizer]:
         return [optimizer for link in self._optimizers if (optimizer := link())]
@@ -71,6 +78,8 @@ class Trainers:
 
     def _adopt_writes(self) -> None:
         """The script may have written to the weights since the step, as a clamp does."""
+        for offload in self._offloads:
+            offload.download(list(filter(offload.has, self._weights)))
         if self._amps.records:
             self._amps.adopt_weights()
         if self._own:
@@ -83,8 +92,8 @@ def _situation() -> list[object]:
     """It changes when an optimizer comes or goes, or has other parameters or state."""
     situation: list[object] = []
     for optimizer, gradients in live_gradients():
-        plan = optimizer._plan if isinstance(optimizer, FusedOptimizer) else None
-        situation += ref(gradients), id(gradients.rows), plan and ref(plan)
+        plans = optimizer._plans.values() if isinstance(optimizer, FusedOptimizer) else ()
+        situation += ref(gradients), id(gradients.rows), *map(ref, plans)
     return situation
 
 
@@ -92,6 +101,10 @@ def _entry(weight: Tensor, keepers: Sequence[FusedOptimizer]) -> Mapping[str, An
     """The weight's state in the newest optimizer that keeps masters itself."""
     entries = (optimizer.state.get(weight) for optimizer in reversed(keepers))
     return next(filter(None, entries), {})
+
+
+def _home(weight: Tensor, offloads: Sequence[Any]) -> Tensor:
+    return next((offload.twin_of(weight) for offload in offloads if offload.has(weight)), weight)
 
 
 def _master(weight: Tensor, entry: Mapping[str, Any]) -> Tensor:

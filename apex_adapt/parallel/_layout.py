@@ -112,7 +112,7 @@ class LaidOut(ShardedOptimizer):
             )
             routes.update(dict.fromkeys(new, route))
             self._trainable = None  # The next use lays all these calls' buckets out at once.
-        self._plan = None
+        self._plans = {}
 
     def _form(self, index: int, param: Tensor) -> Form:
         shards, storage = self._exchange.shards, self.storage

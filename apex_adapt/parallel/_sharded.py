@@ -29,7 +29,6 @@ from ..optimizers._storage import Form
 from ..reduce._exchange import Exchange
 from ..reduce._shards import Sharding, Shards
 from ..reduce._torch_ddp import broadcast_weights
-from ..weights._weight import make_weight
 from . import _sharded_state
 
 _UNROUNDED = "unrounded_params"  # the exact values of the weights that travel in a narrower dtype
@@ -41,6 +40,8 @@ class ShardedOptimizer(FusedOptimizer):
     def _shard(self, sharding: Sharding) -> None:
         """Ends the constructor."""
         require_group(type(self).__name__)
+        if self.offload:
+            raise ValueError("a sharded optimizer cannot be offloaded. Leave offload out.")
         self._exchange = Exchange(sharding, self._pieces)
         self._trainable: list[bool] | None = []  # None asks for a new layout.
         self._unscaled_for: object = None  # the GradScaler whose scale has been taken out
@@ -285,8 +286,6 @@ class ShardedOptimizer(FusedOptimizer):
     def _lay_out(self, weights: list[Tensor], live: set[int], old: Shards | None) -> None:
         units = {row: _sharded_state.unit_of(self.storage, weights[row]) for row in live}
         new = Shards(weights, live, self._exchange.sharding, units)
-        for weight in weights:
-            make_weight(weight).is_sharded = True
         rules = [self.rule_for(group) for group in self.param_groups for _ in group["params"]]
         rows = {id(weights[row]): row for row in live}
         known = set(map(id, old.weights)) if old else set()
@@ -316,7 +315,7 @@ class ShardedOptimizer(FusedOptimizer):
 
     def _drop_needless_masters(self) -> None:
         """A state dict's masters wait for a cast, which may never come."""
-        for piece, entry in self.state.items() if self._plan is None else ():
+        for piece, entry in self.state.items() if not self._plans else ():
             if piece.itemsize >= 4:
                 entry.pop(MASTER, None)
 

@@ -17,7 +17,7 @@ from ..dispatch._router import Scale
 from ..dispatch._runtime import home_device, runtime
 from ..dispatch._walk import attributes, survey
 from ..gradients._reader import slots_of
-from ..gradients._reducer import INTERRUPTED, Reducer, Sends
+from ..gradients._reducer import INTERRUPTED, Opening, Reducer, Sends
 from ..gradients._store import GradStore
 from ..gradients._views import GradViews
 from ..weights._master import weights_of
@@ -100,14 +100,17 @@ class CombinedDDP(Reducer):
             raise RuntimeError(AVERAGED_TWICE)
         return False
 
+    def stand_down(self) -> None:
+        self._hooks.remove()
+
     def sends(self, wanted: bool) -> Sends:
         return Sends.YES if wanted else Sends.NO
 
-    def begin(self, wanted: bool, overlap: bool) -> None:
-        self._block_sends = wanted
-        if wanted:
+    def begin(self, opening: Opening) -> None:
+        self._block_sends = opening.sends
+        if opening.sends:
             self._current_plan()
-            self._overlaps = overlap and self._count > 1
+            self._overlaps = opening.overlaps and self._count > 1
 
     def end(self, complete: bool) -> None:
         sends, self._block_sends = self._block_sends, None

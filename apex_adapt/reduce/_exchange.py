@@ -8,7 +8,7 @@ from typing import Callable
 from torch import Tensor
 
 from ..combine._overlap import BackwardEnd, GradHooks
-from ..gradients._reducer import INTERRUPTED, Reducer, Reduction, Sends
+from ..gradients._reducer import INTERRUPTED, Opening, Reducer, Reduction, Sends
 from ..gradients._rows import Rows
 from ..gradients._store import GradStore
 from ._shards import Sharding, Shards
@@ -28,7 +28,7 @@ class Exchange(Reducer):
         pieces: brings `shards` up to date with the parameters, and returns this rank's pieces.
     """
 
-    is_sharded = True
+    is_apart = is_sharded = needs_weights = True
     shards: Shards
 
     def __init__(self, sharding: Sharding, pieces: Callable[[], list[list[Tensor]]]) -> None:
@@ -63,10 +63,10 @@ class Exchange(Reducer):
     def sends(self, wanted: bool) -> Sends:
         return Sends.YES if wanted and self.syncs else Sends.NO
 
-    def begin(self, wanted: bool, overlap: bool) -> None:
-        self._block_sends = wanted and self.syncs
+    def begin(self, opening: Opening) -> None:
+        self._block_sends = opening.sends and self.syncs
         if self._block_sends:
-            self._start(overlap)
+            self._start(opening.overlaps)
 
     def end(self, complete: bool) -> None:
         sends, self._block_sends = self._block_sends, None

@@ -37,6 +37,7 @@ class Ledger:
         norms: the partial 2-norms of those products, where the check for overflow left them.
         in_block: autograd's slots are scaled.
         refusal: why the gradients can be neither read nor written at present.
+        twins: the tensors on the host that have them, if the optimizer is offloaded.
     """
 
     def __init__(self, store: Store | None = None, rows: dict[int, int] | None = None) -> None:
@@ -47,6 +48,16 @@ class Ledger:
         self.norms: Tensor | None = None
         self.in_block = False
         self.refusal: str | None = None
+        self.twins: list[Tensor] = []
+        if store:
+            weakref.finalize(store, self._lapse).atexit = False
+
+    def twin_of(self, weight: Tensor) -> Tensor:
+        return self.twins[self.rows[id(weight)]]
+
+    def _lapse(self) -> None:
+        """The optimizer is gone, and backward leaves gradients in the slots again."""
+        self.refusal, self.twins = None, []
 
     def take(self, weight: Tensor) -> Tensor:
         """Removes the weight's row of `deferred`. The column then needs a new survey."""
@@ -64,16 +75,16 @@ class Gradient:
     Attributes:
         dtype: that of a gradient which is wider than its weight, or else None.
         _grad: that wider gradient. It is named as autograd's slot is, so one pass reads either.
-        is_sharded: the weight stays a `Weight` without amp, so that `Ledger.refusal` reaches it.
+        outlives_amp: its optimizer needs it to be a `Weight` even without amp.
     """
 
-    __slots__ = ("_grad", "dtype", "is_sharded", "ledger", "weight")
+    __slots__ = ("_grad", "dtype", "ledger", "outlives_amp", "weight")
 
     def __init__(self, weight: Tensor) -> None:
         self.weight = weakref.ref(weight, partial(_gradients.pop, id(weight)))
         self.dtype: torch.dtype | None = None
         self._grad: Tensor | None = None
-        self.ledger, self.is_sharded = _NO_LEDGER, False
+        self.ledger, self.outlives_amp = _NO_LEDGER, False
 
     def get(self, weight: Tensor) -> Tensor | None:
         ledger, slot = self.ledger, weight._grad
@@ -87,6 +98,8 @@ class Gradient:
             return slot
         if ledger.refusal:
             raise RuntimeError(ledger.refusal)
+        if ledger.twins:
+            return get_grad(ledger.twin_of(weight))
         if ledger.deferred is not None or (slot is not None and self.dtype):
             self._settle(weight)
         if self._grad is None:
@@ -99,6 +112,9 @@ class Gradient:
         ledger = self.ledger
         if ledger.refusal and not ledger.in_block:
             raise RuntimeError(ledger.refusal)
+        if ledger.twins and (value is None or not ledger.in_block):
+            set_grad(ledger.twin_of(weight), None if value is None else value.cpu())
+            value = None
         if value is None:
             if ledger.in_block and (store := ledger.store()):
                 store.forget_in_block(weight)
@@ -248,6 +264,6 @@ def unmake_weights() -> None:
         if isinstance(weight, _TrueGrad):
             gradient._settle(weight)  # type: ignore[arg-type]
             gradient.widen(None)
-            if not gradient.is_sharded:
+            if not gradient.outlives_amp:
                 weight.__class__ = type(weight).__bases__[1]
                 del _gradients[id(weight)]
