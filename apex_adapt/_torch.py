@@ -98,6 +98,13 @@ def disable_dynamo(function: _Function) -> _Function:
     return cast(_Function, torch._disable_dynamo(function))  # type: ignore[attr-defined]
 
 
+def subclass_variable() -> Any:
+    """The class that stands for a tensor subclass in the compiler's traces. Slow to import."""
+    from torch._dynamo.variables.torch_function import TensorWithTFOverrideVariable
+
+    return TensorWithTFOverrideVariable
+
+
 def skip_frames_of(function: Callable[..., Any]) -> None:
     """The compiler starts no graph at this function, but may inline it or compile what it calls."""
     frames: Any = torch._C._dynamo.eval_frame

@@ -8,50 +8,85 @@ from __future__ import annotations
 
 import functools
 import inspect
-from dataclasses import dataclass, replace
+import threading
+from dataclasses import dataclass
 from types import MethodType
-from typing import Any, Callable, Iterable, Mapping, Union
+from typing import Any, Callable, ClassVar, Iterable, Mapping
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from .. import _torch
 from ..weights._master import separates_of
 from ..weights._masters import before_forward, before_tracing
-from . import _casts, _mixed
+from . import _casts, _frames, _mixed
 from ._copies import RoundedWeights
 from ._nested import cast_floats
-from ._selection import is_scripted
 
 _CALL = "_call_impl"
 _REPLICATE = "_replicate_for_data_parallel"
 _FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "lightning_fabric")
 
 _Function = Callable[..., Any]
+_is_dynamo_compiling = torch.compiler.is_dynamo_compiling
+
+
+class _Running(threading.local):
+    model = 0
+    """The id of the prepared model that this thread is in the call of."""
+
+
+_running = _Running()
 
 
 @dataclass(frozen=True)
-class Autocast:
-    """The calls of a module at O1.
+class Calls:
+    """What stands round the calls of one module.
+
+    Attributes:
+        model: the id of the module that was given to `initialize`.
+        is_root: this is that module.
+        is_idle: inside a call of that model, there is nothing left to do for this module.
+        foreign_dtype: that of an input for which there is something to do all the same.
+    """
+
+    model: int = -1
+    is_root: bool = False
+    is_idle: bool = False
+    foreign_dtype: ClassVar[torch.dtype | None] = None
+
+    def names(self, module: nn.Module) -> Iterable[str]:
+        raise NotImplementedError
+
+    def run(self, module: nn.Module, name: str, function: _Function, args: Any, kwargs: Any) -> Any:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Autocast(Calls):
+    """At O1.
 
     Attributes:
         half: the model's own dtype, or None in a module that is kept in fp32.
-        is_root: the module was given to `initialize`.
+        has_masters: the model came with 16-bit weights to train.
+        wraps_forward: the compiler may go straight to `forward`, so that needs the casts too.
     """
 
-    half: torch.dtype | None
-    is_root: bool
+    half: torch.dtype | None = None
+    has_masters: bool = False
+    wraps_forward: bool = False
 
     def names(self, module: nn.Module) -> Iterable[str]:
         """Its other methods are not the model's forward, and may well compute a metric."""
         if isinstance(module, torch.fx.GraphModule):  # which pickles its `__dict__` whole
             return ()
-        # Before torch 2.10, a strict export fails on a module with tensors and such a `forward`.
-        spoils_export = torch.__version__ < "2.10" and (module._parameters or module._buffers)
-        if not self.is_root or is_scripted(module) or spoils_export:
-            return (_CALL,)
-        return (_CALL, "forward")  # The compiler goes straight to `forward`.
+        return (_CALL, "forward") if self.wraps_forward else (_CALL,)
 
     def run(self, module: nn.Module, name: str, function: _Function, args: Any, kwargs: Any) -> Any:
+        if self.has_masters and torch.compiler.is_compiling():
+            before_tracing()
+        elif self.has_masters and name == _CALL:
+            before_forward(separates_of(module.parameters(recurse=self.is_root)))
         if self.half is None:
             with _casts.disable_casts():
                 return function(*args, **kwargs)
@@ -62,16 +97,17 @@ class Autocast:
 
 
 @dataclass(frozen=True)
-class Cast:
-    """The calls of a module of a 16-bit model.
+class Cast(Calls):
+    """In a 16-bit model.
 
     Attributes:
-        holds_wide: it, or a module inside it, has a tensor that stayed in fp32.
+        holds_wide: the module, or one inside it, has a tensor that stayed in fp32.
         is_copy: it is a copy, whose weights are fp32 between calls.
     """
 
     holds_wide: bool = True
     is_copy: bool = False
+    foreign_dtype = torch.float32
 
     def names(self, module: nn.Module) -> Iterable[str]:
         return (_CALL, *_public_methods(type(module)))
@@ -89,21 +125,15 @@ class Cast:
             return function(*args, **kwargs)  # which does all this itself
         if torch.compiler.is_compiling():
             before_tracing()
-            return _mixed.run(function, args, kwargs, self.holds_wide)
-        before_module_forward(module)
-        if isinstance(module, _CHECKS_DTYPES):
-            args, kwargs = _rounded_for(module, (args, kwargs))
-        try:
-            return _mixed.run(function, args, kwargs, self.holds_wide)
-        except RuntimeError as error:
-            vars(error).setdefault("_amp_module", id(module))  # for the advice of `CastForward`
-            raise
+        else:
+            before_module_forward(module)
+            if isinstance(module, _CHECKS_DTYPES):
+                args, kwargs = _rounded_for(module, (args, kwargs))
+        return _mixed.run(function, args, kwargs, self.holds_wide)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Cast:
-        return replace(self, is_copy=True)
+        return Cast(holds_wide=self.holds_wide, is_copy=True)
 
-
-Calls = Union[Autocast, Cast]
 
 # An RNN checks its input in Python, and TorchScript runs none, so neither reaches `_mixed`.
 _CHECKS_DTYPES = (nn.RNNBase, getattr(torch.jit, "ScriptModule", nn.RNNBase))
@@ -181,50 +211,54 @@ def _public_methods(cls: type) -> tuple[str, ...]:
 @functools.lru_cache(maxsize=4096)
 def _wrapper(original: _Function, name: str) -> _Function:
     def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        function = functools.partial(getattr(type(module), name), module)  # The class may change.
+        function = getattr(type(module), name)  # The class may have changed.
         calls = getattr(module, "_amp_calls", None)
         if calls is None:
-            return function(*args, **kwargs)
-        if torch.compiler.is_dynamo_compiling():
-            return calls.run(module, name, function, args, kwargs)
-        # After a graph break, the compiler takes each frame that starts. It must get the model's
-        # and not these, which all modules share, and which it would soon stop recompiling.
-        compiler = torch._C._dynamo.eval_frame.set_eval_frame(None)
+            return function(module, *args, **kwargs)
+        if _is_dynamo_compiling():
+            return calls.run(module, name, functools.partial(function, module), args, kwargs)
         try:
-            if compiler is not None:
-                function = functools.partial(_compiled, compiler, function)
-            return calls.run(module, name, function, args, kwargs)
-        finally:
-            torch._C._dynamo.eval_frame.set_eval_frame(compiler)
+            if calls.is_idle and calls.model == _running.model and not _torch.function_mode_count():
+                first = args[0] if args else None
+                if not isinstance(first, Tensor) or first.dtype is not calls.foreign_dtype:
+                    return function(module, *args, **kwargs)
+            return _run(calls, module, name, functools.partial(function, module), args, kwargs)
+        except RuntimeError as error:
+            vars(error).setdefault("_amp_module", id(module))  # for the advice of `CastForward`
+            raise
 
     # The compiler keeps its notes by code. It starts no graph in torch's own, such as a
     # Sequential's `forward`, so it has to start here.
     method.__code__ = method.__code__.replace(co_name=name)
     if name == _CALL or not original.__module__.startswith("torch."):
-        _skip_frames_of(method)
+        _torch.skip_frames_of(method)
     functools.update_wrapper(method, original, updated=())
     vars(method)["_amp_wrapper"] = method
     return method
 
 
-def _compiled(compiler: Any, function: _Function, /, *args: Any, **kwargs: Any) -> Any:
-    torch._C._dynamo.eval_frame.set_eval_frame(compiler)
+def _run(
+    calls: Calls, module: nn.Module, name: str, function: _Function, args: Any, kwargs: Any
+) -> Any:
+    """After a graph break, the compiler must get the model's frames and not these.
+
+    All modules share them, so it would soon stop recompiling them, and all that they call.
+    """
+    outer, compiler = _running.model, _torch.set_frame_compiler(None)
     try:
-        return function(*args, **kwargs)
+        if compiler is not None:
+            function = _frames.under(compiler, function)
+        if calls.is_root and name == _CALL:
+            _running.model = calls.model
+        return calls.run(module, name, function, args, kwargs)
     finally:
-        torch._C._dynamo.eval_frame.set_eval_frame(None)
+        _running.model = outer
+        _torch.set_frame_compiler(compiler)
+
+
+_torch.skip_frames_of(_run)
 
 
 def _rounded_for(module: nn.Module, values: Any) -> Any:
     half = next((x.dtype for x in module.parameters() if x.dtype in _mixed.HALVES), None)
     return values if half is None else cast_floats(values, half)
-
-
-def _skip_frames_of(function: Callable[..., Any]) -> None:
-    """The compiler starts no graph at this function, but may inline it or compile what it calls."""
-    frames: Any = torch._C._dynamo.eval_frame
-    if hasattr(frames, "set_code_exec_strategy"):
-        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-        frames.set_code_exec_strategy(function.__code__, strategy)
-    else:  # before torch 2.7
-        frames.skip_code(function.__code__)

@@ -20,7 +20,7 @@ from ._cast_lists import DISPUTED, RECURRENT, RULES
 from ._nested import leaves, map_leaves
 
 _DTYPE_NAMES = {torch.float32: "Float", torch.float16: "Half", torch.bfloat16: "BFloat16"}
-_FILTER = torch._C._dispatch_key_parse(_patches.BEFORE_AUTOCAST)
+_FILTER = _torch.parse_dispatch_key(_patches.BEFORE_AUTOCAST)
 _FILTER_KEYS = _torch.DispatchKeySet(_FILTER)
 
 # Some device's autocast narrows these too, which torch's own layers call.
@@ -71,7 +71,7 @@ class _Casts:
 
     def switch(self, on: bool) -> None:
         torch.set_autocast_enabled(self.device_type, on)
-        torch._C._dispatch_tls_set_dispatch_key_included(_FILTER, on)
+        _torch.set_key_included(_FILTER, on)
 
     def cast(self, rule: str, arguments: Any, function: Any) -> Any:
         """Casts the floating tensors on this device type, but never fp64 ones."""
@@ -183,7 +183,7 @@ def in_model(half: torch.dtype) -> ContextManager[Any]:
 
 
 def is_in_model() -> bool:
-    return torch.compiler.is_compiling() or torch._C._dispatch_tls_is_dispatch_key_excluded(_FILTER)
+    return torch.compiler.is_compiling() or _torch.is_key_excluded(_FILTER)
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from ._copies import RoundedWeights
 from ._nested import cast_floats
 
 _DTYPE_MISMATCH = re.compile(r"dtype|scalar type|type \(.*\) should be the same")
+_TRACES_WEIGHTS = torch.__version__ >= "2.8"  # Before that, the compiler cannot read their dtypes.
 
 
 class CastForward:
@@ -36,10 +37,8 @@ class CastForward:
     """
 
     precise_inputs: tuple[str | int, ...] = ()
-    _masters: tuple[int, Sequence[Separate]] = (
-        -1,
-        (),
-    )  # with the `Master.changes` that they are for
+    # With the `Master.changes` that they are for.
+    _masters: tuple[int, Sequence[Separate]] = (-1, ())
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -129,6 +128,8 @@ class CastForward:
 
     def _input_dtype(self, cast_to: torch.dtype) -> torch.dtype:
         """That of the weights, should the user since have converted them all, as by `float()`."""
+        if not _TRACES_WEIGHTS and torch.compiler.is_dynamo_compiling():
+            return cast_to
         found = []
         for param in _parameters(self.model):
             if param.dtype == cast_to or not param.is_floating_point():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import os
+from dataclasses import replace
 from typing import Any, Collection
 
 import torch
@@ -14,6 +15,7 @@ from torch.optim import Optimizer
 from ..combine._ranks import has_peers, require_group
 from ..dispatch import _patches
 from ..dispatch._runtime import Runtime, activate, home_device, prepare, runtime
+from ..dispatch._walk import has_plain_storage
 from ..gradients import _arrivals
 from ..gradients._gradients import zero_for_module
 from ..reduce import _torch_ddp as _ddp
@@ -21,6 +23,7 @@ from ..reduce._combine_ddp import AVERAGED_TWICE, forget_equal, start_equal
 from ..weights._master_weight import MasterWeight
 from ..weights._weight import Weight
 from . import _casts, _checkpoint, _copies, _dcp, _functions, _model, _optimizer, _widen
+from ._mixed import HALVES
 from ._options import Options, resolve
 from ._scaler import LossScaler
 from ._state import Setup, _amp_state
@@ -113,6 +116,8 @@ def initialize(
     chosen = runtime() if profile is None else prepare(profile, "amp.initialize")
     dtypes = {_copies.dtype_in_calls(x) for model in all_models for x in model.parameters()}
     options = resolve(given, chosen.on(device).profile, _amp_state.hard_override, dtypes)
+    if options.opt_level == "O1" and _trains_halves(all_models, all_optimizers):
+        options = replace(options, master_weights=True)  # They would round small updates away.
     _model.check(all_models, options)
     for optimizer in all_optimizers:
         _optimizer.check(optimizer, options)
@@ -185,6 +190,15 @@ def _as_models(models: Any) -> list[nn.Module]:
     return listed
 
 
+def _trains_halves(models: list[nn.Module], optimizers: list[Optimizer]) -> bool:
+    """Whether there are 16-bit weights to train, of a kind that can have masters."""
+    halves = [
+        x for model in models for x in model.parameters() if x.requires_grad and x.dtype in HALVES
+    ]
+    delegates = any(map(_optimizer._delegates, optimizers))
+    return bool(halves) and all(map(has_plain_storage, halves)) and not delegates
+
+
 def _start_equal(models: list[nn.Module], optimizers: list[Optimizer]) -> None:
     require_group("combine_ddp=True")
     weights: list[torch.Tensor] = [param for model in models for param in model.parameters()]
@@ -233,6 +247,7 @@ def _set_process_wide_effects() -> None:
     _widen.widen({setup.options.half_dtype for setup in setups if _widens(setup)})
     if any(setup.options.cast_model_type is setup.options.half_dtype for setup in setups):
         _patches.averaged_model.apply(_copies.grouping_in_the_averages_dtypes)
+        _patches.traced_attributes.apply()
     if setups:
         _patches.foreach_types.apply(MasterWeight, Weight)
         _patches.fake_gradients.apply()

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from .. import _torch
 from ._cast_lists import HALF, RECURRENT
 from ._nested import leaves, map_leaves
 
@@ -117,15 +118,15 @@ def run(function: _Call, args: Any, kwargs: dict[str, Any], holds_wide: bool) ->
     was_on = _is_on()
     try:
         if was_on:
-            torch._C._pop_torch_function_stack()
+            _torch.pop_function_mode()
         if holds_wide or has_wide(args) or has_wide(kwargs.values()):
-            torch._C._push_on_torch_function_stack(_MIXING)
+            _torch.push_function_mode(_MIXING)
         return function(*args, **kwargs)
     finally:
         if _is_on():
-            torch._C._pop_torch_function_stack()
+            _torch.pop_function_mode()
         if was_on:
-            torch._C._push_on_torch_function_stack(_MIXING)
+            _torch.push_function_mode(_MIXING)
 
 
 def has_wide(values: Iterable[Any]) -> bool:
@@ -145,8 +146,8 @@ _SCALARS = (type(None), int, float, str)
 
 
 def _is_on() -> bool:
-    count = torch._C._len_torch_function_stack()
-    return count > 0 and torch._C._get_function_stack_at(count - 1) is _MIXING
+    count = _torch.function_mode_count()
+    return count > 0 and _torch.function_mode_at(count - 1) is _MIXING
 
 
 def _float_dtypes(values: Any) -> list[torch.dtype]:

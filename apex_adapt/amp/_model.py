@@ -19,7 +19,7 @@ from ._forward import CastForward
 from ._mixed import has_wide
 from ._model_checks import check_names, check_tensors
 from ._options import Options
-from ._selection import Selection, own_numbers
+from ._selection import Selection, is_scripted, own_numbers
 from ._state_dict import load_masters, narrowed, own_tensors, rewrite_entries
 
 
@@ -70,7 +70,8 @@ def prepare(model: nn.Module, options: Options, trained: Collection[int] | None)
     `trained` holds the ids of the optimizers' parameters, if there are to be masters.
     """
     selection, dtype = Selection(model, options), options.cast_model_type
-    overrides = _overrides.Overrides if dtype is None else _overrides.CastOverrides
+    is_plain = dtype is None and not options.master_weights
+    overrides = _overrides.Overrides if is_plain else _overrides.CastOverrides
     for module in model.modules():
         if _overrides.take_off_copy(module):
             CastForward.take_off(module)
@@ -91,26 +92,37 @@ def prepare(model: nn.Module, options: Options, trained: Collection[int] | None)
         inputs = torch.float32 if model in selection.regions else dtype
         CastForward.put_on(model, inputs, options.cast_model_outputs, options.keep_fp32_inputs)
     if options.patch_torch_functions:
-        _put_on_autocast(model, selection, options.half_dtype)
+        _put_on_autocast(model, selection, options)
     elif dtype is options.half_dtype:
         _pretrained.save_true_dtype(model)
-        _put_on_cast(model)
+        _put_on_cast(model, model)
 
 
-def _put_on_autocast(model: nn.Module, selection: Selection, half: torch.dtype) -> None:
+def _put_on_autocast(model: nn.Module, selection: Selection, options: Options) -> None:
     """A submodule without weights, such as a metric, is cast only when the model calls it."""
+    # Before torch 2.10, a strict export fails on a module with tensors and a `forward` of its own.
+    spoils_export = torch.__version__ < "2.10" and bool(model._parameters or model._buffers)
     for module in model.modules():
-        if module is model or next(module.parameters(), None) is not None:
-            dtype = None if module in selection.in_fp32 else half
-            _calls.put_on(module, _calls.Autocast(dtype, is_root=module is model))
+        is_root, is_kept = module is model, module in selection.in_fp32
+        if is_root or next(module.parameters(), None) is not None:
+            calls = _calls.Autocast(
+                id(model),
+                is_root,
+                is_idle=not (is_root or is_kept),
+                half=None if is_kept else options.half_dtype,
+                has_masters=bool(options.master_weights),
+                wraps_forward=is_root and not (spoils_export or is_scripted(model)),
+            )
+            _calls.put_on(module, calls)
 
 
-def _put_on_cast(module: nn.Module) -> bool:
-    """Returns whether it holds a wide tensor. A batch norm's do not reach its result."""
-    holds_wide = any([_put_on_cast(child) for child in module.children()])  # noqa: C419
+def _put_on_cast(model: nn.Module, module: nn.Module) -> bool:
+    """Returns whether `module` holds a wide tensor. A batch norm's do not reach its result."""
+    holds_wide = any([_put_on_cast(model, child) for child in module.children()])  # noqa: C419
     if not isinstance(module, _torch.BatchNorm):
         holds_wide |= has_wide(tensor for _, tensor in own_tensors(module))
-    _calls.put_on(module, _calls.Cast(holds_wide))
+    is_root = module is model
+    _calls.put_on(module, _calls.Cast(id(model), is_root, not (is_root or holds_wide), holds_wide))
     return holds_wide
 
 
@@ -147,7 +159,7 @@ def _conversions(
 ) -> list[tuple[Tensor, Any]]:
     """The tensors to cast, with their new dtypes. What the user converted since is left alone."""
     wanted = [(tensor, options.cast_model_type) for tensor in selection.cast]
-    wanted += [(tensor, torch.float32) for tensor in selection.widened if tensor.element_size() < 4]
+    wanted += [(tensor, torch.float32) for tensor in selection.widened if tensor.dtype.itemsize < 4]
     is_new = model not in _treatments
     return [
         (x, dtype)

@@ -154,9 +154,8 @@ class CastOverrides(Overrides):
         publish(separates_of(chain(module.parameters(), module.buffers())))
         state = super().state()
         if isinstance(state, dict):
-            state["_amp_copied"] = _Rebuilt(
-                _equip_copy, module, self.keeps_fp32, [], *_to_copy(module)
-            )
+            equip = _Rebuilt(_equip_copy, module, self.keeps_fp32, [], *_to_copy(module))
+            state["_amp_copied"] = equip, state.get("_amp_copied")
         return state
 
     def _methods(self) -> dict[str, Callable[..., Any]]:
@@ -197,7 +196,7 @@ class _BeingCopiedAtO1:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> None:
         twin = copy.deepcopy(self._module, memo)
-        _installed[twin] = Overrides(twin)
+        Overrides.put_on(twin)
         _calls.put_on(twin, self._calls)
 
     def __reduce__(self) -> Any:
@@ -243,7 +242,7 @@ def _equip_copy(
     overrides = _installed[module] = CastOverrides(module)
     overrides.keeps_fp32, overrides.is_copy = keeps_fp32, True
     if holds_wide is not None:
-        _calls.put_on(module, _calls.Cast(holds_wide, is_copy=True))
+        _calls.put_on(module, _calls.Cast(holds_wide=holds_wide, is_copy=True))
     narrowed.update((tensor, True) for tensor in cast)
     _widen_copies(weights)
 

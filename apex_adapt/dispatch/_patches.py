@@ -97,6 +97,26 @@ CHECKPOINT_FUNCTIONS = ("_get_optim_state_dict", "_load_optim_state_dict")
 
 
 @Patch
+def traced_attributes() -> Iterator[None]:
+    """At O2 and O3, from torch 2.7: the compiler fails on `weight.dtype` under a function mode.
+
+    For a subclass of `Parameter`, it calls a `__torch_function__` that the class has switched off.
+    """
+    variable, switched_off = _torch.subclass_variable(), torch.nn.Parameter.__torch_function__
+    original = variable.var_getattr
+
+    def var_getattr(self: Any, trace: Any, name: str) -> Any:
+        state = getattr(trace, "symbolic_torch_function_state", None)
+        if state is None or self.class_type.__torch_function__ is not switched_off:
+            return original(self, trace, name)
+        with _replaced(state, "torch_function_mode_enabled", False):
+            return original(self, trace, name)
+
+    with _replaced(variable, "var_getattr", var_getattr):
+        yield
+
+
+@Patch
 def checkpoint_names(decorate: Decorator) -> Iterator[None]:
     """With masters, on every release: distributed checkpoints cannot name an optimizer's tensors.
 
@@ -166,11 +186,11 @@ def marked_reads(kernels: Kernels) -> Iterator[None]:
 @lru_cache(maxsize=None)
 def _let_other_ops_pass() -> Any:
     """This is never undone, since a thread may still have the key on. It does nothing else."""
-    key, ops = torch._C._dispatch_key_parse(BEFORE_AUTOCAST), torch._ops
+    key, ops = _torch.parse_dispatch_key(BEFORE_AUTOCAST), _torch.ops
     ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
     for op in ops._higher_order_ops.values():
         op.fallthrough(key)
-    library = torch._C._dispatch_library("IMPL", "_", BEFORE_AUTOCAST)
+    library = _torch.dispatch_library("IMPL", "_", BEFORE_AUTOCAST)
     library.fallback_fallthrough()
     return library  # The registration lasts as long as this object.
 

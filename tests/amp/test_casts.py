@@ -162,6 +162,24 @@ def test_a_models_matmuls_call_no_python(write_profile):
     assert python_calls(20) <= python_calls(1)
 
 
+@pytest.mark.parametrize("opt_level", ["O1", "O2"])
+def test_a_layer_inside_the_model_costs_two_python_calls(opt_level):
+    def python_calls(count, enabled):
+        model = nn.Sequential(*(nn.PReLU() for _ in range(count)))
+        initialize(model, opt_level=opt_level, enabled=enabled)(torch.eye(2))
+        events = []
+        sys.setprofile(lambda frame, event, arg: events.append(event))
+        model(torch.eye(2))
+        sys.setprofile(None)
+        amp.reset()
+        return events.count("call")
+
+    ours, stock = (
+        python_calls(11, enabled) - python_calls(1, enabled) for enabled in (True, False)
+    )
+    assert ours - stock <= 2 * 10
+
+
 def test_higher_order_ops_work_at_o1():
     model, x = initialize(mlp()), torch.randn(4, 6)
 

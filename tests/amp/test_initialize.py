@@ -1,3 +1,4 @@
+import copy
 import gc
 import weakref
 
@@ -130,6 +131,39 @@ def test_a_bad_argument_is_refused_before_anything_changes(options, error, messa
 def test_a_lazy_module_is_refused_by_name():
     with pytest.raises(RuntimeError, match=r"1\.weight has no values yet"):
         initialize(nn.Sequential(nn.Linear(2, 2), nn.LazyLinear(2)), opt_level="O2")
+
+
+@pytest.mark.parametrize("name", ["FusedAdam", "AdamW"])
+def test_a_lazy_module_trains_at_o1(name, combine_grad):
+    def make():
+        model = nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d(), nn.Linear(4, 3))
+        return model, build(name, model.parameters())
+
+    results = []
+    for enabled in (False, True):
+        torch.manual_seed(0)
+        model, optimizer = initialize(*make(), enabled=enabled, combine_grad=combine_grad)
+        results.append(train(model, optimizer, [0] * 6))
+    assert results[1] == pytest.approx(results[0], rel=0.01)
+    assert results[1][-1] < 0.9 * results[1][0]
+
+
+@pytest.mark.parametrize("name", ["FusedAdam", "AdamW"])
+def test_weights_that_come_in_16_bits_get_masters_at_o1(name):
+    model, x = nn.Linear(6, 3).bfloat16(), batch(0)[0]
+    optimizer = build(name, model.parameters())
+    optimizer.param_groups[0].update(lr=1e-5, eps=1e-8, weight_decay=0)
+    initialize(model, optimizer, opt_level="O1")
+    expected = model.bias.detach().float() - 5e-5
+    train(model, optimizer, range(5), lambda model, _: model(x).sum())
+    state = copy.deepcopy(model.state_dict())
+    torch.testing.assert_close(state["bias"], expected, rtol=0, atol=1e-6)
+
+    twin, before = copy.deepcopy(model), model(x)
+    model.state_dict()["bias"].fill_(100)
+    assert model(x).min() > 90
+    model.load_state_dict(state)
+    assert_identical((model.state_dict(), twin.state_dict(), twin(x)), (state, state, before))
 
 
 def test_arguments_after_verbosity_are_keywords():

@@ -83,6 +83,7 @@ USES = {
     "rotate": rotate,
     "assign": assign,
     "regrown": regrown,
+    "weight": lambda self, h: (h + self.row).to(self.first.weight.dtype) @ self.first.weight.t(),
     "added_to": added_to,
     "dtype": lambda self, h: torch.ones(4, 8, dtype=self.row.dtype) @ self.first.weight + h,
     "scatter": lambda self, h: h.scatter_add(0, torch.zeros(1, 8).long(), self.row[None]),
@@ -105,7 +106,7 @@ def test_a_buffer_meets_activations_and_weights_with_no_edit(use, half_dtype):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="the compiler traces no tensor subclass")
-@pytest.mark.parametrize("use", ["add", "same_shape", "slice", "rotate"])
+@pytest.mark.parametrize("use", ["add", "same_shape", "slice", "rotate", "weight"])
 def test_a_buffer_does_the_same_when_compiled(use):
     model, x = Buffered(USES[use]), torch.randn(4, 8)
     at_o2(model)
@@ -133,6 +134,17 @@ def test_a_sum_with_a_buffer_keeps_its_precision_at_any_batch_size(size):
     expected = model(x)
     at_o2(model)
     torch.testing.assert_close(model(x), expected, atol=0.05, rtol=0)
+
+
+def test_a_layer_takes_an_fp32_tensor_that_the_model_made():
+    class Sampler(nn.Sequential):
+        def forward(self):
+            return super().forward(torch.ones(2, 6))
+
+    model = Sampler(nn.Linear(6, 3))
+    expected = model()
+    at_o2(model)
+    torch.testing.assert_close(model(), expected, atol=0.02, rtol=0)
 
 
 def test_a_buffer_is_a_plain_tensor():

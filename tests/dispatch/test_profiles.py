@@ -18,7 +18,7 @@ def test_the_first_format_still_takes_effect():
     model = mlp()
     optimizer = build("FusedSGD", model.parameters())
     amp.initialize(model, optimizer, profile=FIXTURE, verbosity=0)
-    assert torch.ones(2).softmax(0).dtype == torch.bfloat16
+    assert torch.ones(2, requires_grad=True).softmax(0).dtype == torch.bfloat16
     assert apex_adapt.collectives() == "mpi"
     assert re.search(r"sgd +reference: set by", apex_adapt.explain())
     assert amp.get_loss_scale() == 10_000
