@@ -9,11 +9,16 @@ from collections import Counter
 from contextlib import contextmanager
 
 import torch
+from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from . import batch_norm_kernels, collectives, grouped_kernels, kernels, layer_kernels  # noqa: F401
 from .kernels import leaves
 
+_MADE_OF_OPS = {  # What these run is simulated.
+    "apex_adapt": torch._C.DispatchKey.CompositeExplicitAutograd,
+    "fsdp": torch._C.DispatchKey.PrivateUse1,
+}
 _MOVES = {"copy_", "_to_copy", "clone", "fill_", "full", "new_full", "stack", "cat"}
 _READS = {"copy_", "_to_copy", "_local_scalar_dense", "equal"}
 _OVERWRITE = {
@@ -79,12 +84,14 @@ class SimulatedDevice(TorchDispatchMode):
             self._logs.pop()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if FakeTensor in types:
+            return op(*args, **(kwargs or {}))
         if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # A wrapper, such as a DTensor, has no memory. It unwraps itself.
         kwargs, name = kwargs or {}, op.overloadpacket.__name__
-        if op.namespace == "apex_adapt" and _is_on_npu(args[0]):  # what it runs is simulated
+        if op.namespace in _MADE_OF_OPS and any(map(_is_on_npu, leaves(*args))):
             with torch.overrides.enable_reentrant_dispatch(), torch.no_grad(), self:
-                return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+                return op._op_dk(_MADE_OF_OPS[op.namespace], *args, **kwargs)
         computes = not (op.is_view or name in _COMPUTE_NOTHING)
         if not (computes and any(map(_is_on_npu, leaves(*args, *kwargs.values())))):
             return op(*args, **kwargs)
