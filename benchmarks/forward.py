@@ -47,7 +47,7 @@ def forward_cost(widths: tuple[int, ...] = (64, 768), rounds: int = 30) -> Itera
             figures = {
                 "Stock (ms)": 1e3 * seconds["stock"],
                 "Ours (ms)": 1e3 * seconds["ours"],
-                "Ours / stock": seconds["ours"] / seconds["stock"],
+                "Speed (x)": seconds["stock"] / seconds["ours"],
             }
             yield Row(f"{level}, width {width}", figures)
 

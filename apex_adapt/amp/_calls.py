@@ -110,7 +110,7 @@ class Cast(Calls):
     foreign_dtype = torch.float32
 
     def names(self, module: nn.Module) -> Iterable[str]:
-        return (_CALL, *_public_methods(type(module)))
+        return (_CALL, *_public_methods(type(module)))  # type: ignore[arg-type]
 
     def run(self, module: nn.Module, name: str, function: _Function, args: Any, kwargs: Any) -> Any:
         if name != _CALL:

@@ -57,7 +57,7 @@ class CopiedWeight(_TakesHalves, nn.Parameter):
     computes_in: torch.dtype
     _follows_halves: bool  # The state dict of the model that it was copied from is 16-bit.
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:  # type: ignore[override]
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         return memo.setdefault(id(self), nn.Parameter(_values(self).clone(), self.requires_grad))
 
     def __reduce_ex__(self, protocol: Any) -> Any:

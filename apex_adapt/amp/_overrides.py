@@ -212,7 +212,7 @@ def _to_copy(module: nn.Module) -> tuple[Any, ...]:
 
 def _weights_to_copy(module: nn.Module) -> list[Any]:
     """Each weight that a copy holds in fp32: all but a frozen one that came in 16 bits."""
-    found = []
+    found: list[Any] = []
     for weight in module._parameters.values():
         if isinstance(weight, _copies.CopiedWeight):
             found.append((weight, None, weight.computes_in, weight._follows_halves))
