@@ -3,89 +3,143 @@
 A function or class is given an alias here, which costs nothing to call. An attribute of an object
 is listed in `ATTRIBUTES` and used where it is needed. scripts/lint_private_names.py enforces both.
 The `torch._foreach_*` ops are documented, so they do not count as private.
+
+An alias for a name that this torch lacks raises when it is used, so only its feature breaks.
 """
 
 from __future__ import annotations
 
 import sys
-from typing import Any, Callable, TypeVar, cast
+from importlib import import_module
+from operator import attrgetter
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Callable, NoReturn, TypeVar, cast
 
 import torch
-from torch._functorch import config as _functorch_config
-from torch._guards import CompileContext
-from torch._subclasses import FakeTensor as FakeTensor
-from torch._subclasses import meta_utils as meta_utils
-from torch.nn.modules import batchnorm
-from torch.utils import _device, _foreach_utils, _python_dispatch, _pytree
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+
+class Missing(type):
+    """Stands for a name that torch lacks. It is a class, so that one can be derived from it."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        name = next(each.__name__ for each in cls.__mro__ if each.__name__.startswith("torch."))
+        raise RuntimeError(
+            f"this feature of apex-adapt needs {name}, which torch {torch.__version__} lacks. "
+            "Upgrade apex-adapt, or use a release of torch that its docs/install.md lists."
+        )
+
+    def __getattr__(cls, name: str) -> Missing:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return cls
+
+
+class _Forgiving:
+    """A module, with `Missing` for any name that neither it nor its submodules have."""
+
+    def __init__(self, module: ModuleType) -> None:
+        self.module = module
+
+    def __getattr__(self, name: str) -> Any:
+        path = f"{self.module.__name__}.{name}"
+        try:
+            found = (
+                getattr(self.module, name) if hasattr(self.module, name) else import_module(path)
+            )
+        except ImportError:
+            return Missing(path, (), {})
+        return _Forgiving(found) if isinstance(found, ModuleType) else found
+
+
+_untyped: Any = _Forgiving(torch)
+if TYPE_CHECKING:
+    import torch as private
+    import torch._guards
+    import torch._subclasses
+    import torch.utils._device
+    import torch.utils._foreach_utils
+    import torch.utils._python_dispatch
+    import torch.utils._pytree
+else:
+    private = _untyped
+
+
+def _forgiven_module(path: str) -> Any:
+    return attrgetter(f"{path}.module")(_untyped)
+
+
 # The dispatcher.
-DispatchKey = torch._C.DispatchKey
-DispatchKeySet = torch._C.DispatchKeySet
-ExcludeDispatchKeyGuard = torch._C._ExcludeDispatchKeyGuard
-OpOverload = torch._ops.OpOverload
-all_op_names = torch._C._dispatch_get_all_op_names
-dispatch_key_for_device = torch._C._dispatch_key_for_device
-dispatch_library = torch._C._dispatch_library
-has_kernel = torch._C._dispatch_has_kernel
-has_kernel_for_dispatch_key = torch._C._dispatch_has_kernel_for_dispatch_key
-is_key_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
-ops: Any = torch._ops
-parse_dispatch_key = torch._C._dispatch_key_parse
-set_key_included = vars(torch._C)["_dispatch_tls_set_dispatch_key_included"]
+DispatchKey = private._C.DispatchKey
+DispatchKeySet = private._C.DispatchKeySet
+ExcludeDispatchKeyGuard = private._C._ExcludeDispatchKeyGuard
+OpOverload = private._ops.OpOverload
+all_op_names = private._C._dispatch_get_all_op_names
+dispatch_key_for_device = private._C._dispatch_key_for_device
+dispatch_library = private._C._dispatch_library
+has_kernel = private._C._dispatch_has_kernel
+has_kernel_for_dispatch_key = private._C._dispatch_has_kernel_for_dispatch_key
+is_key_excluded = private._C._dispatch_tls_is_dispatch_key_excluded
+ops = _forgiven_module("_ops")
+parse_dispatch_key = private._C._dispatch_key_parse
+set_key_included = _untyped._C._dispatch_tls_set_dispatch_key_included
 
 # Modes, transforms and tracers.
-DisableAutocast = torch._C._DisableAutocast
-DisableFuncTorch = torch._C._DisableFuncTorch
-DisableTorchFunction = torch._C.DisableTorchFunction
-DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
-TorchDispatchMode = _python_dispatch.TorchDispatchMode
-are_functorch_transforms_active = torch._C._are_functorch_transforms_active
-disable_dispatch_modes = _python_dispatch._disable_current_modes
-current_dispatch_mode = _python_dispatch._get_current_dispatch_mode
-dispatch_mode_count = torch._C._len_torch_dispatch_stack
-function_mode_at = torch._C._get_function_stack_at
-function_mode_count = torch._C._len_torch_function_stack
-functorch_config = _functorch_config
-is_functorch_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
-is_any_autocast_enabled = torch._C._is_any_autocast_enabled
-is_jit_tracing = torch._C._is_tracing
-is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
-pop_function_mode = torch._C._pop_torch_function_stack
-pop_mode_temporarily = _python_dispatch._pop_mode_temporarily
-push_function_mode = torch._C._push_on_torch_function_stack
-set_frame_compiler = torch._C._dynamo.eval_frame.set_eval_frame
+DisableAutocast = private._C._DisableAutocast
+DisableFuncTorch = private._C._DisableFuncTorch
+DisableTorchFunction = private._C.DisableTorchFunction
+DisableTorchFunctionSubclass = private._C.DisableTorchFunctionSubclass
+TorchDispatchMode = private.utils._python_dispatch.TorchDispatchMode
+are_functorch_transforms_active = private._C._are_functorch_transforms_active
+disable_dispatch_modes = private.utils._python_dispatch._disable_current_modes
+current_dispatch_mode = private.utils._python_dispatch._get_current_dispatch_mode
+dispatch_mode_count = private._C._len_torch_dispatch_stack
+function_mode_at = private._C._get_function_stack_at
+function_mode_count = private._C._len_torch_function_stack
+functorch_config = _forgiven_module("_functorch.config")
+is_functorch_wrapped = private._C._functorch.is_functorch_wrapped_tensor
+is_any_autocast_enabled = private._C._is_any_autocast_enabled
+is_jit_tracing = private._C._is_tracing
+is_legacy_batched = private._C._functorch.is_legacy_batchedtensor
+pop_function_mode = private._C._pop_torch_function_stack
+pop_mode_temporarily = private.utils._python_dispatch._pop_mode_temporarily
+push_function_mode = private._C._push_on_torch_function_stack
+return_and_correct_aliasing = private.utils._python_dispatch.return_and_correct_aliasing
+set_frame_compiler = private._C._dynamo.eval_frame.set_eval_frame
+CompileContext = private._guards.CompileContext
+FakeTensor = private._subclasses.FakeTensor
+meta_utils = _forgiven_module("_subclasses.meta_utils")
 
 # Autograd.
-FunctionBase = torch._C._FunctionBase
-current_autograd_node = torch._C._current_autograd_node
-current_graph_task_id = torch._C._current_graph_task_id
-next_sequence_number = torch._C._autograd._get_sequence_nr
-queue_callback = torch.autograd.Variable._execution_engine.queue_callback
+FunctionBase = private._C._FunctionBase
+current_autograd_node = private._C._current_autograd_node
+current_graph_task_id = private._C._current_graph_task_id
+next_sequence_number = private._C._autograd._get_sequence_nr
+queue_callback = private.autograd.Variable._execution_engine.queue_callback
 
 # The profiler.
-ExperimentalConfig: Any = torch._C._profiler._ExperimentalConfig
-RecordScope = torch._C._profiler.RecordScope
-enter_range = torch._C._autograd._record_function_with_args_enter
-exit_range = torch._C._autograd._record_function_with_args_exit
-is_profiler_enabled = torch._C._autograd._profiler_enabled
-kineto_available = torch._C._autograd.kineto_available
+ExperimentalConfig: Any = private._C._profiler._ExperimentalConfig
+RecordScope = private._C._profiler.RecordScope
+enter_range = private._C._autograd._record_function_with_args_enter
+exit_range = private._C._autograd._record_function_with_args_exit
+is_profiler_enabled = private._C._autograd._profiler_enabled
+kineto_available = private._C._autograd.kineto_available
 
 # Modules, tensors and optimizers.
-BatchNorm = batchnorm._BatchNorm
-assert_async = torch._assert_async
-device_constructors = _device._device_constructors
-flatten_dense_tensors = torch._utils._flatten_dense_tensors
+BatchNorm = private.nn.modules.batchnorm._BatchNorm
+assert_async = private._assert_async
+device_constructors = private.utils._device._device_constructors
+flatten_dense_tensors = private._utils._flatten_dense_tensors
 foreach_supported_types: list[list[Any]] = [
-    _foreach_utils._foreach_supported_types,
-    sys.modules[torch.optim.Optimizer.__module__]._foreach_supported_types,
+    private.utils._foreach_utils._foreach_supported_types,
+    _Forgiving(sys.modules[torch.optim.Optimizer.__module__])._foreach_supported_types,
 ]
-is_alias_of = torch._C._is_alias_of
-tree_leaves = _pytree.tree_leaves
-tree_map_only = _pytree.tree_map_only
-nn_bindings = torch._C._nn
-unflatten_dense_tensors = torch._utils._unflatten_dense_tensors
+is_alias_of = _untyped._C._is_alias_of
+tree_leaves = private.utils._pytree.tree_leaves
+tree_map_only = private.utils._pytree.tree_map_only
+nn_bindings = _forgiven_module("_C._nn")
+unflatten_dense_tensors = private._utils._unflatten_dense_tensors
 
 
 def is_compiler_at_work() -> bool:
@@ -129,11 +183,6 @@ def saved_tensors_hooks() -> object:
 
 def is_making_fx() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
-
-
-def return_and_correct_aliasing(*args: Any) -> Any:
-    """Has a wrapper subclass follow an op that changes strides in place."""
-    return _python_dispatch.return_and_correct_aliasing(*args)
 
 
 def register_compiler(compiler: Callable[..., Any]) -> None:

@@ -1,6 +1,8 @@
-"""The private names of torch. The aliases among them are checked by importing `_torch`."""
+"""The private names of torch."""
 
 import pydoc
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -59,3 +61,30 @@ def _one_rank():
 def test_torch_has_each_private_attribute(name):
     owner = OWNERS[name]() if name in OWNERS else pydoc.locate(name)
     assert [each for each in _torch.ATTRIBUTES[name] if not hasattr(owner, each)] == []
+
+
+def test_torch_has_each_name_with_an_alias():
+    values = [*vars(_torch).values(), *_torch.foreach_supported_types]
+    assert [each.__name__ for each in values if isinstance(each, _torch.Missing)] == []
+
+
+WITHOUT_A_NAME = """
+import torch
+del torch._C._profiler._ExperimentalConfig, torch._C._autograd._record_function_with_args_enter
+from apex_adapt import amp, optimizers, profiler
+
+model = torch.nn.Linear(2, 2)
+model, optimizer = amp.initialize(model, optimizers.FusedAdam(model.parameters()), opt_level="O2")
+with amp.scale_loss(model(torch.ones(2)).sum(), optimizer) as scaled:
+    scaled.backward()
+optimizer.step()
+print("trained")
+with profiler.profile():
+    pass
+"""
+
+
+def test_a_missing_name_breaks_only_its_feature():
+    run = subprocess.run([sys.executable, "-c", WITHOUT_A_NAME], capture_output=True, text=True)
+    assert "trained" in run.stdout
+    assert "RuntimeError: this feature of apex-adapt needs torch._C._" in run.stderr
