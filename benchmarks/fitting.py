@@ -92,7 +92,12 @@ def _host_peak(work: Callable[[], object]) -> tuple[int, int]:
 
 def _peak(way: Way) -> float:
     steps: list[Callable[[int], None]] = []
-    _, held = _host_peak(lambda: (steps.append(_trainer(way)), steps[0](2)))
+
+    def warm_up() -> None:
+        steps.append(_trainer(way))
+        steps[0](2)
+
+    held = _host_peak(warm_up)[1]
     peak = held + _host_peak(lambda: steps[0](_TOKENS))[0]
     amp.reset()
     steps.clear()

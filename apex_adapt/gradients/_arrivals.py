@@ -54,7 +54,7 @@ _listeners: WeakValueDictionary[int, Listener] = WeakValueDictionary()  # by the
 _positions = count()
 _ignore: Callable[[Tensor], None] = cast("deque[Tensor]", deque(maxlen=0)).append
 
-open_blocks: list[ReferenceType[OpenBlock]] = []
+open_blocks: list[Callable[[], OpenBlock | None]] = []
 """The innermost comes last. One that Ctrl-C has left behind drops out by itself."""
 
 

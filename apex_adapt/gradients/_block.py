@@ -104,7 +104,7 @@ class Block:
 
     def _open_strays(self, leaves: list[Tensor]) -> None:
         """Opens those of `leaves` that are parameters in no optimizer."""
-        weights = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and _is_stray(leaf)]
+        weights: list[Tensor] = [x for x in leaves if isinstance(x, nn.Parameter) and _is_stray(x)]
         if weights:
             for _, gradients in live_gradients():  # A script may have just added them to a group.
                 if gradients.policy.device is not None:

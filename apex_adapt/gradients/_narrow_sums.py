@@ -26,7 +26,7 @@ _ADD = [SgdOptions(-1.0, 0.0, 0.0, 0.0, nesterov=False, decay_after_momentum=Fal
 
 class _LowBits(NamedTuple):
     remainder: Tensor
-    count: Tensor  # of additions, which decides their random rounding
+    additions: Tensor  # Their number decides their random rounding.
     router: RuleRouter
 
 
@@ -99,5 +99,6 @@ class NarrowSums:
                 torch.zeros((), dtype=torch.int32, device=device),
                 RuleRouter(rule, places={0: Place(GROUP, noise.stream(0, 0), 0)}),
             )
-        row = {"grad": new, "param": total, "remainder": low.remainder, "step": low.count.add_(1)}
+        low.additions.add_(1)
+        row = {"grad": new, "param": total, "remainder": low.remainder, "step": low.additions}
         low.router({role: Column.of([tensor]) for role, tensor in row.items()}, _ADD)

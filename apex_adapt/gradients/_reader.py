@@ -84,7 +84,7 @@ class GradReader:
 
     def _redistribute(self, tensors: list[Any]) -> bool:
         """A DTensor's gradient may be cut otherwise than it is, or still be a partial sum."""
-        holders = self.holders
+        holders: list[Any] = self.holders
         rows = [row for row, grad in enumerate(tensors) if is_distributed(grad)]
         rows = [row for row in rows if tensors[row].placements != holders[row].placements]
         for row in rows:

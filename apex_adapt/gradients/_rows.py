@@ -39,10 +39,15 @@ class Rows:
         self.groups = [group for group, params in enumerate(lists) for _ in params]
         self.mastered: list[int] = []
         self.plain: list[int] = []
+        separates = []
         for row, param in enumerate(self.params):
             master = separate_of(param) if finds_masters else None
-            (self.mastered if master and master.param is param else self.plain).append(row)
-        self.masters = Masters([*map(separate_of, (self.params[row] for row in self.mastered))])
+            if master and master.param is param:
+                self.mastered.append(row)
+                separates.append(master)
+            else:
+                self.plain.append(row)
+        self.masters = Masters(separates)
         self.weights = list(self.params)
         for row, weight in zip(self.mastered, self.masters.weights):
             self.weights[row] = weight

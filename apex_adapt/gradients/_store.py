@@ -168,7 +168,7 @@ class GradStore:
         hides &= not grads.survey.has_opaque
         self._defers_sums = not defers
         for views in flat.kept if flat else ():
-            if views is not flat.sums or (hides and defers):  # or else the unscale gathers them
+            if (hides and defers) or (flat and views is not flat.sums):  # or the unscale gathers
                 grads = views.gather(self.slots, grads)
         if hides and defers:
             ledger.norms = self._stats(grads, 2.0, inv_scale, found_inf)

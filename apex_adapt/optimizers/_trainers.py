@@ -93,7 +93,7 @@ def _situation() -> list[object]:
     situation: list[object] = []
     for optimizer, gradients in live_gradients():
         plans = optimizer._plans.values() if isinstance(optimizer, FusedOptimizer) else ()
-        situation += ref(gradients), id(gradients.rows), *map(ref, plans)
+        situation += (ref(gradients), id(gradients.rows), *map(ref, plans))
     return situation
 
 

@@ -74,7 +74,7 @@ class Piece(nn.Parameter):
         self._grad = None
 
 
-Piece.grad = Piece._grad  # type: ignore[assignment]
+Piece.grad = Piece._grad
 
 
 class _Form(NamedTuple):

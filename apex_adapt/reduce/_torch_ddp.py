@@ -89,7 +89,7 @@ def rebuild(wrapper: DistributedDataParallel) -> None:
     """The reducer hooks the weights as they were, and falls silent when their dtype changes."""
     if _can_rebuild(wrapper):
         # `__getstate__` takes only the default group, but `__setstate__` takes any.
-        group, wrapper.process_group = wrapper.process_group, dist.group.WORLD
+        group, vars(wrapper)["process_group"] = wrapper.process_group, dist.group.WORLD
         wrapper.__setstate__({**wrapper.__getstate__(), "process_group": group})
     else:
         wrapper.register_forward_pre_hook(_refuse_forward)

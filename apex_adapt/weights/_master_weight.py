@@ -82,7 +82,7 @@ class MasterWeight(nn.Parameter):
 
     def _weight_or_self(self) -> Tensor:
         owner = self._owner()
-        weight = owner and owner.weight()
+        weight = None if owner is None else owner.weight()
         return self if weight is None else weight
 
 

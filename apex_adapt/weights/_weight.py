@@ -212,7 +212,7 @@ class _TrueGrad:
     grad: Any = property(get_grad, set_grad, set_grad)
     __deepcopy__ = _as_plain("__deepcopy__")
     __reduce_ex__ = _as_plain("__reduce_ex__")
-    __repr__ = _as_plain("__repr__")
+    __repr__: Any = _as_plain("__repr__")
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """`type(param)(data)` is how libraries make a parameter of the same kind."""
