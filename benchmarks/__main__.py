@@ -18,6 +18,7 @@ from . import (
     dropin,
     experts,
     fitting,
+    forward,
     head_loss,
     iteration,
     layers,
@@ -35,7 +36,7 @@ from . import (
 
 _DEFAULT: tuple[results.Benchmark, ...] = (
     *(whole_step.whole_step, whole_step.whole_step_bf16, whole_step.whole_step_small_vocabulary),
-    whole_step.host_bound,
+    *(whole_step.host_bound, forward.forward_cost),
     *(iteration.real_model, iteration.against_fp32, memory.long_run),
     *(large, small, update.step, update.python_calls, update.scaling),
     *(narrow, storage.storage_peer, storage.storage_memory),

@@ -16,7 +16,7 @@ PAGE, README = ROOT / "docs/performance.md", ROOT / "README.md"
 
 SECTIONS = {
     "Whole steps": """whole_step whole_step_bf16 whole_step_small_vocabulary whole_step_billion
-        real_model against_fp32 trainers long_run""",
+        real_model against_fp32 forward_cost trainers long_run""",
     "The update": "large gpt2 small step billion python_calls scaling",
     "Narrow state": "narrow storage_peer storage_memory",
     "Loss curves": "storage_loss storage_fine_tune muon_loss",

@@ -245,14 +245,15 @@ def _set_process_wide_effects() -> None:
         _casts.install(casting.device.type, casting.options.half_dtype, moved, verbose)
         _functions.patch_registered()
     _widen.widen({setup.options.half_dtype for setup in setups if _widens(setup)})
-    if any(setup.options.cast_model_type is setup.options.half_dtype for setup in setups):
+    chosen = [setup.options for setup in setups]
+    if any(x.master_weights or x.cast_model_type is x.half_dtype for x in chosen):
         _patches.averaged_model.apply(_copies.grouping_in_the_averages_dtypes)
         _patches.traced_attributes.apply()
     if setups:
         _patches.foreach_types.apply(MasterWeight, Weight)
         _patches.fake_gradients.apply()
         _patches.module_zero_grad.apply(zero_for_module)
-    _dcp.name_masters(any(setup.options.master_weights for setup in setups))
+    _dcp.name_masters(any(x.master_weights for x in chosen))
 
 
 def _widens(setup: Setup) -> bool:

@@ -87,7 +87,7 @@ def widened_matmuls(kernels: Kernels) -> Iterator[None]:
 
 @Patch
 def averaged_model(decorate: Decorator) -> Iterator[None]:
-    """At O2 and O3, on every release: `AveragedModel` refuses a model that is narrower than it."""
+    """With 16-bit weights, on every release: `AveragedModel` refuses a model narrower than it."""
     name = "_group_tensors_by_device_and_dtype"
     with _replaced(swa_utils, name, decorate(getattr(swa_utils, name))):
         yield
@@ -98,7 +98,7 @@ CHECKPOINT_FUNCTIONS = ("_get_optim_state_dict", "_load_optim_state_dict")
 
 @Patch
 def traced_attributes() -> Iterator[None]:
-    """At O2 and O3, from torch 2.7: the compiler fails on `weight.dtype` under a function mode.
+    """With 16-bit weights, from torch 2.7: `weight.dtype` is not traced under a function mode.
 
     For a subclass of `Parameter`, it calls a `__torch_function__` that the class has switched off.
     """

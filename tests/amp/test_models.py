@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections import OrderedDict, UserDict, defaultdict, namedtuple
+from functools import partial
 from types import MappingProxyType
 
 import pytest
@@ -321,6 +322,22 @@ def test_every_method_and_submodule_takes_fp32(way, duplicate):
     torch.testing.assert_close(actual.float(), expected, atol=0.01, rtol=0)
     amp.reset()
     assert [set(vars(m)) for m in model.modules()] == before
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_model_trains_inside_its_own_method(name):
+    class Estimator(nn.Sequential):
+        def fit(self, optimizer):
+            return train(self, optimizer, range(4), max_norm=0.5)
+
+    losses = []
+    for fit in (lambda model: model.fit, lambda model: partial(Estimator.fit, model)):
+        model = Estimator(*mlp())
+        model.register_buffer("table", torch.ones(1))
+        optimizer = build(name, model.parameters())
+        initialize(model, optimizer, opt_level="O2")
+        losses.append(fit(model)(optimizer))
+    assert losses[0] == losses[1]
 
 
 @levels
