@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .. import amp
-from ..dispatch._format import HALF_DTYPES
+from ..amp._options import half_dtype
 from ..dispatch._runtime import prepare, runtime
 
 _NAMES = set(inspect.signature(amp.initialize).parameters) - {"models", "optimizers"}
@@ -27,6 +27,8 @@ _ASK_FOR_A_SCALE = {
 
 
 class AmpOptions:
+    """The first models settle the half dtype, so that all later ones and the scale agree."""
+
     def __init__(self, given: Mapping[str, Any]) -> None:
         if unknown := sorted(set(given) - _NAMES):
             raise TypeError(
@@ -40,14 +42,37 @@ class AmpOptions:
             )
         if self._options.get("num_losses", 1) != 1:
             raise ValueError("the framework's backward has no loss_id. Leave num_losses out.")
-        self.is_bfloat16 = _half_dtype(self._options) is torch.bfloat16
-        if self.is_bfloat16 and _ASK_FOR_A_SCALE.isdisjoint(self._options):
-            self._options["loss_scale"] = 1.0  # bfloat16 has fp32's range
+        self.half_dtype()  # A bad one is refused now.
+
+    @property
+    def opt_level(self) -> str:
+        level: str = self._options.get("opt_level", "O1")
+        return level
+
+    def replace(self, **changes: Any) -> AmpOptions:
+        return AmpOptions({**self._options, **changes})
+
+    def with_defaults(self, **defaults: Any) -> AmpOptions:
+        return AmpOptions({**defaults, **self._options})
+
+    def half_dtype(self, models: Sequence[nn.Module] = ()) -> torch.dtype:
+        """The 16-bit dtype that these models would get."""
+        profile = self._options.get("profile")
+        chosen = runtime() if profile is None else prepare(profile, "amp.initialize")
+        dtypes = {param.dtype for model in models for param in model.parameters()}
+        return half_dtype(self._options, chosen.profile, dtypes)
+
+    def settle(self, models: Sequence[nn.Module]) -> torch.dtype:
+        half = self._options["half_dtype"] = self.half_dtype(models)
+        if half is torch.bfloat16 and _ASK_FOR_A_SCALE.isdisjoint(self._options):
+            self._options["loss_scale"] = 1.0  # bfloat16 has fp32's range.
+        return half
 
     def initialize(self, models: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
         """Puts them under amp. It can be called again as more arrive."""
-        if not models:  # an optimizer must not come under amp before its weights are cast
+        if not models:  # An optimizer must not come under amp before its weights are cast.
             return
+        self.settle(models)
         amp.initialize(list(models), list(optimizers), **self._options)
 
 
@@ -61,11 +86,3 @@ def split(arguments: Mapping[str, Any]) -> tuple[AmpOptions, dict[str, Any]]:
 def trains_in_16_bits(model: nn.Module) -> bool:
     """If so, loading fp32 masters into the model rounds them, until it is under amp."""
     return any(param.requires_grad and param.element_size() < 4 for param in model.parameters())
-
-
-def _half_dtype(options: Mapping[str, Any]) -> Any:
-    named = options.get("half_dtype", options.get("cast_model_type"))
-    if named:
-        return HALF_DTYPES.get(named, named)
-    chosen = prepare(options["profile"], "amp.initialize") if "profile" in options else runtime()
-    return chosen.profile.half_dtype

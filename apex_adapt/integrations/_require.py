@@ -6,7 +6,7 @@ from importlib import metadata
 
 from torch.torch_version import TorchVersion
 
-OLDEST = {"accelerate": "1.0", "lightning": "2.2", "transformers": "5.0"}
+OLDEST = {"accelerate": "1.3", "lightning": "2.2", "transformers": "5.0"}
 
 
 def require(framework: str) -> None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from typing import Any, Iterator, Sequence
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -15,7 +17,10 @@ require("lightning")
 
 from lightning import fabric, pytorch  # noqa: E402
 
-__all__ = ["AmpFabric", "AmpPrecision"]
+from ._finetuning import showing_weights  # noqa: E402
+from ._placement import fabric_placement, placement  # noqa: E402
+
+__all__ = ["AmpFabric", "AmpPrecision", "placement"]
 
 _CHECKPOINT_KEY = "apex_adapt.amp"
 
@@ -36,16 +41,22 @@ class AmpPrecision(pytorch.plugins.Precision):
         self.precision = _precision_name(self._options)
         self._module: Any = None  # only during a run
         self._scalers: dict[str, Any] = {}  # amp's state, from one run to the next
+        self._patches = ExitStack()
 
     def convert_module(self, module: Any) -> Any:
         _refuse_deepspeed(module.trainer.strategy)
-        self._module = module
+        self._module, self.precision = module, _precision_name(self._options, [module])
         self._came_in_16_bits = trains_in_16_bits(module)
         return module
 
     def connect(self, model: Any, optimizers: Any, lr_schedulers: Any) -> tuple[Any, Any, Any]:
-        is_fitting = self._module.trainer.state.fn == "fit"  # or else they are an earlier fit's
-        self._options.initialize(_outermost_models(self._module), optimizers if is_fitting else [])
+        trainer = self._module.trainer
+        trained = optimizers if trainer.state.fn == "fit" else []  # or they are an earlier fit's
+        # Each run has a copy of the options, since the next model may settle another dtype.
+        self._options.replace().initialize(_outermost_models(self._module), trained)
+        for callback in trainer.callbacks:
+            if isinstance(callback, pytorch.callbacks.BaseFinetuning):
+                self._patches.enter_context(showing_weights(callback))
         amp.load_state_dict(self._scalers)
         return model, optimizers, lr_schedulers
 
@@ -55,9 +66,6 @@ class AmpPrecision(pytorch.plugins.Precision):
         # Under manual optimization, Lightning does not say which optimizer a loss is for.
         with amp.scale_loss(tensor, model.trainer.optimizers) as scaled:
             model.backward(scaled, *args, **kwargs)
-
-    def main_params(self, optimizer: Any) -> Iterator[Tensor]:
-        return amp.master_params(optimizer)
 
     def clip_grad_by_norm(self, optimizer: Any, clip_val: float) -> None:
         norm = optimizer.clip_optimizer_grad_norm_fused(clip_val)
@@ -77,6 +85,7 @@ class AmpPrecision(pytorch.plugins.Precision):
     def teardown(self) -> None:
         if self._module is not None:
             self._scalers, self._module = amp.state_dict(), None
+            self._patches.close()
             amp.reset()
 
 
@@ -98,9 +107,9 @@ class AmpFabric(fabric.Fabric):
                 "choose with opt_level= and half_dtype=."
             )
         _refuse_deepspeed(kwargs.get("strategy"))
-        self._amp = _FabricPrecision(options)
+        self._amp = _FabricPrecision(options.with_defaults(cast_model_outputs=torch.float32))
         others = plugins if isinstance(plugins, list) else [plugins] if plugins else []
-        super().__init__(plugins=[*others, self._amp], **kwargs)
+        super().__init__(plugins=[*others, self._amp], **fabric_placement(kwargs))
 
     def setup(self, module: nn.Module, *optimizers: Optimizer, **kwargs: Any) -> Any:
         result = super().setup(module, *optimizers, **kwargs)
@@ -164,6 +173,7 @@ class _FabricPrecision(fabric.plugins.Precision):
         """Only notes the module, which is not on its device yet."""
         is_lightning = isinstance(module, pytorch.LightningModule)
         self._models += _outermost_models(module) if is_lightning else [module]
+        self.precision = _precision_name(self._options, self._models)
         return module
 
     def add(self, optimizers: Sequence[Optimizer]) -> None:
@@ -178,9 +188,6 @@ class _FabricPrecision(fabric.plugins.Precision):
             )
         with amp.scale_loss(tensor, self._optimizers) as scaled:
             scaled.backward(*args, **kwargs)
-
-    def main_params(self, optimizer: Any) -> Iterator[Tensor]:
-        return amp.master_params(optimizer)
 
 
 def _outermost_models(module: nn.Module) -> list[nn.Module]:
@@ -199,8 +206,8 @@ def _callable_children(module: nn.Module) -> Iterator[nn.Module]:
             yield child
 
 
-def _precision_name(options: AmpOptions) -> Any:
-    return "bf16-mixed" if options.is_bfloat16 else "16-mixed"
+def _precision_name(options: AmpOptions, models: Sequence[nn.Module] = ()) -> Any:
+    return "bf16-mixed" if options.half_dtype(models) is torch.bfloat16 else "16-mixed"
 
 
 def _has_optimizer(state: Any) -> bool:

@@ -4,10 +4,12 @@
 and tests/test_trainers.py runs that command for it.
 """
 
+import multiprocessing
 import os
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 HAS_TRAINERS = Path(sys.prefix).name == ".venv-trainers"
@@ -27,3 +29,22 @@ def pytest_configure(config):
         # The libraries' warnings are not ours to fail on.
         config.addinivalue_line("filterwarnings", "default")
         config.addinivalue_line("filterwarnings", "error:::apex_adapt")
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerate():
+    """Accelerate keeps its mixed precision and its loaders' state for the whole process."""
+    yield
+    if loops := sys.modules.get("tests.trainers.loops"):
+        loops.forget_accelerate()
+
+
+@pytest.fixture
+def two_ranks(tmp_path_factory):
+    from tests.parallel.world import World
+
+    # The ranks are forked from one process, which imports the frameworks once.
+    multiprocessing.set_forkserver_preload([__name__, "tests.trainers.loops"])
+    world = World(2, tmp_path_factory.mktemp("world"))
+    yield world
+    world.close()

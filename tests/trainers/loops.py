@@ -5,12 +5,14 @@ each, so that the runs can be compared.
 """
 
 import math
+import os
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import accelerate
 import lightning
+import pytest
 import torch
 import torch.distributed as dist
 import transformers
@@ -22,6 +24,7 @@ from apex_adapt.dispatch._intercept import intercepted
 from apex_adapt.integrations.accelerate import AmpAccelerator
 from apex_adapt.integrations.lightning import AmpFabric, AmpPrecision
 from apex_adapt.integrations.transformers import with_amp
+from tests.training import assert_identical
 
 STEPS, ACCUMULATED, BATCH, MAX_NORM = 6, 2, 2, 0.5
 
@@ -106,6 +109,18 @@ def rank():
 
 def ranks():
     return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def as_launched(rank):
+    """Gives one of two ranks what `torchrun` would, and none of an earlier test's state."""
+    os.environ.update(RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", OMP_NUM_THREADS="1")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="1")  # the group exists already
+    forget_accelerate()
+
+
+def forget_accelerate():
+    accelerate.state.GradientState._reset_state()
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def sequences():
@@ -275,8 +290,13 @@ def training_arguments(run, make=transformers.TrainingArguments, **more):
     return make(str(run.folder), **{**settings, **more})
 
 
+def trainer_of(run, optimizers=(None, None), **arguments):
+    args = training_arguments(run, **arguments)
+    return transformers.Trainer(run.model, args, None, sequences(), optimizers=optimizers)
+
+
 def in_transformers(run, trainer=None):
-    trainer = trainer or transformers.Trainer(run.model, training_arguments(run), None, sequences())
+    trainer = trainer or trainer_of(run)
 
     class Recorder(transformers.TrainerCallback):
         def on_log(self, args, state, control, logs, **kwargs):
@@ -293,6 +313,25 @@ def in_transformers(run, trainer=None):
     held_out = [dict.fromkeys(["input_ids", "labels"], HELD_OUT[0])]
     run.note_end(trainer.evaluate(trainer.eval_dataset or held_out)["eval_loss"])
     return run
+
+
+def assert_close(run, expected, tolerance):
+    assert min(expected.norms) > MAX_NORM  # so each step was clipped
+    assert expected.losses[-1] < 0.85 * expected.losses[0]
+    assert run.losses == pytest.approx(expected.losses, rel=tolerance)
+    assert run.norms == pytest.approx(expected.norms, rel=5 * tolerance)
+    assert run.validation_loss == pytest.approx(expected.validation_loss, rel=tolerance)
+    assert run.rates == expected.rates
+    assert not any(run.skipped)
+
+
+def check_resume(loop, folder, setting):
+    whole = loop(Run(folder=folder, save_at=4, **setting))
+    amp.reset()
+    resumed = loop(Run(folder=folder, resume=4, **setting))
+    assert resumed.norms == whole.norms[4:]
+    assert resumed.scale == whole.scale
+    assert_identical(resumed.weights, whole.weights)
 
 
 LOOPS = {

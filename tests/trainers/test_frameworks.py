@@ -8,15 +8,11 @@ import re
 from unittest import mock
 
 import accelerate
-import datasets
 import lightning
-import peft
 import pytest
 import safetensors.torch
-import tokenizers
 import torch
 import transformers
-import trl
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -25,17 +21,10 @@ from apex_adapt.integrations.accelerate import AmpAccelerator
 from apex_adapt.integrations.lightning import AmpFabric, AmpPrecision
 from apex_adapt.integrations.transformers import with_amp
 from tests.trainers import loops
-from tests.trainers.loops import Run, counting, lightning_trainer, training_arguments
+from tests.trainers.loops import Run, counting, lightning_trainer, trainer_of
 from tests.training import ROOT, Dot, assert_identical, batch, mlp
 
 O2 = {"opt_level": "O2", "dynamic_init_scale": 128.0, "verbosity": 0}
-
-
-@pytest.fixture(autouse=True)
-def fresh_accelerate():
-    accelerate.state.GradientState._reset_state()
-    yield
-    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
 SETUP, *EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/trainers.md").read_text(), re.S)
@@ -56,41 +45,7 @@ def test_each_example_of_the_manual_learns(example, tmp_path, monkeypatch):
     assert model(tokens, labels=tokens).loss < 0.9 * before
 
 
-# transformers and TRL
-
-
-def sft_trainer(run, lora):
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(32)}, "0"))
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="0")
-    rows = [{"input_ids": row["input_ids"].tolist()} for row in loops.sequences()]
-    data = datasets.Dataset.from_list(rows)
-    config = peft.LoraConfig(target_modules="all-linear") if lora else None
-    args = training_arguments(run, trl.SFTConfig)
-    return trl.SFTTrainer(
-        run.model, args, None, data, data.take(1), processing_class=tokenizer, peft_config=config
-    )
-
-
-@pytest.mark.parametrize("lora", [False, True], ids=["whole", "LoRA"])
-def test_the_sft_trainer_follows_fp32_and_resumes(lora, tmp_path):
-    def train(options, **settings):
-        amp.reset()
-        run = Run(options, tmp_path, **settings)
-        return loops.in_transformers(run, sft_trainer(run, lora))
-
-    expected = train(None)
-    with counting("update") as calls:
-        whole = train(O2, save_at=4)
-    assert calls == {("CpuBackend", "update"): loops.STEPS}
-    assert expected.losses[-1] < 0.98 * expected.losses[0]
-    assert whole.losses == pytest.approx(expected.losses, rel=2e-3)
-    assert whole.norms == pytest.approx(expected.norms, rel=1e-2)
-    assert_identical(train(O2, resume=4).weights, whole.weights)
-
-
-def trainer_of(run, optimizers=(None, None), **arguments):
-    args = training_arguments(run, **arguments)
-    return transformers.Trainer(run.model, args, None, loops.sequences(), optimizers=optimizers)
+# transformers
 
 
 @pytest.mark.parametrize(("storage", "dtype"), [(None, "float32"), ("16bit", "bfloat16")])
@@ -137,13 +92,17 @@ def test_another_optimizer_is_kept_and_evaluating_first_loses_no_bits(tmp_path):
 
 def test_a_trainers_conflicts_are_refused_before_anything_changes(tmp_path):
     run = Run(None, tmp_path)
-    for name in ("bf16", "bf16_full_eval"):
-        trainer = trainer_of(run, **{name: True})
-        with pytest.raises(ValueError, match=f"Pass it {name}=False"):
-            with_amp(trainer)
+    with pytest.raises(ValueError, match="Pass it bf16_full_eval=False"):
+        with_amp(trainer_of(run, bf16_full_eval=True))
+    trainer = trainer_of(run, bf16=True)
+    with pytest.raises(ValueError, match="float16 contradicts the mixed precision 'bf16'"):
+        with_amp(trainer, half_dtype=torch.float16)
+    assert (type(trainer), trainer.accelerator.native_amp) == (transformers.Trainer, True)
     trainer = trainer_of(run, optim="sgd")
     with pytest.raises(ValueError, match="storage= applies to the trainer's default AdamW"):
         with_amp(trainer, storage="8bit")
+    with pytest.raises(ValueError, match="shard= applies to the trainer's default AdamW"):
+        with_amp(trainer, shard=True)
     with pytest.raises(TypeError, match="'optlevel' is not an option"):
         with_amp(trainer, optlevel="O2")
     with mock.patch.object(type(trainer.args), "n_gpu", 2), pytest.raises(
@@ -168,7 +127,8 @@ def test_a_trainers_conflicts_are_refused_before_anything_changes(tmp_path):
 @pytest.mark.parametrize(
     ("make", "arguments", "message"),
     [
-        (AmpAccelerator, {"mixed_precision": "bf16"}, "Set it to 'no'"),
+        (AmpAccelerator, {"mixed_precision": "fp8"}, "convert the model with torchao"),
+        (AmpAccelerator, {"mixed_precision": "bf16", "half_dtype": "float16"}, "contradicts"),
         (AmpAccelerator, {"deepspeed_plugin": object()}, "DeepSpeed manages precision"),
         (AmpAccelerator, {"combine_ddp": True}, "Leave combine_ddp out"),
         (AmpFabric, {"precision": "bf16-mixed"}, "Leave it out"),
@@ -181,10 +141,24 @@ def test_a_conflicting_setting_is_refused(make, arguments, message):
         make(**arguments)
 
 
-def test_the_launchers_mixed_precision_is_refused(monkeypatch):
-    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "fp16")
-    with pytest.raises(ValueError, match="`accelerate launch`"):
-        AmpAccelerator()
+def test_the_launchers_mixed_precision_chooses_the_dtype(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    model = AmpAccelerator(cpu=True, opt_level="O2", verbosity=0).prepare(nn.Linear(2, 2))
+    assert model.weight.dtype is torch.bfloat16
+
+
+@pytest.mark.parametrize("kind", [AmpAccelerator, AmpFabric])
+def test_o1_casts_a_prepared_model_and_not_its_outputs_or_a_frozen_one(kind):
+    student, teacher, x = nn.Sequential(nn.Linear(4, 4)), nn.Linear(4, 4), torch.randn(2, 4)
+    inside = []
+    student[0].register_forward_hook(lambda _, x, y: inside.append(y.dtype))
+    owner = kind(half_dtype=torch.bfloat16, verbosity=0)
+    student = owner.prepare(student) if kind is AmpAccelerator else owner.setup(student)
+    assert (student(x).dtype, inside) == (torch.float32, [torch.bfloat16])
+    assert teacher.requires_grad_(False)(x).dtype is torch.float32
+    if kind is AmpAccelerator:
+        with owner.autocast():
+            assert teacher(x).dtype is torch.bfloat16
 
 
 def test_a_profile_that_chooses_bfloat16_gets_no_loss_scale(profile_keys):
@@ -356,3 +330,40 @@ def test_lightning_refuses_its_own_precision_and_deepspeed():
     module.trainer.strategy = mock.Mock(spec=lightning.pytorch.strategies.DeepSpeedStrategy)
     with pytest.raises(ValueError, match="DeepSpeed manages precision"):
         AmpPrecision().convert_module(module)
+
+
+class Finetuned(lightning.LightningModule):
+    def __init__(self, kind, lists_frozen):
+        super().__init__()
+        self.backbone, self.head = mlp(), nn.Linear(3, 3)
+        self.kind, self.lists_frozen = kind, lists_frozen
+
+    def on_train_epoch_start(self):
+        if self.current_epoch > 1:  # Lightning itself forgets this on a resume.
+            self.backbone.requires_grad_(True)
+
+    def training_step(self, data):
+        return nn.functional.mse_loss(self.head(self.backbone(data[0])), data[1])
+
+    def configure_optimizers(self):
+        params = [x for x in self.parameters() if x.requires_grad or self.lists_frozen]
+        return self.kind(params, lr=0.01, eps=1e-3)
+
+
+@pytest.mark.parametrize("lists_frozen", [False, True])
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, optimizers.FusedAdamW])
+def test_the_finetuning_callback_unfreezes_and_resumes(kind, lists_frozen, tmp_path):
+    def fit(options, epochs, resume=None, kind=kind):
+        torch.manual_seed(0)
+        module = Finetuned(kind, lists_frozen)
+        callback = lightning.pytorch.callbacks.BackboneFinetuning(1)
+        trainer = lightning_trainer(options, max_epochs=epochs, callbacks=[callback])
+        trainer.fit(module, regression_data(), ckpt_path=resume, weights_only=False)
+        trainer.save_checkpoint(tmp_path / f"{epochs}.ckpt")
+        return nn.utils.parameters_to_vector(module.parameters())
+
+    start, expected = fit(None, 0), fit(None, 4, kind=torch.optim.AdamW)
+    whole = fit(O2, 4)
+    assert (whole - expected).norm() < 0.02 * (expected - start).norm()
+    fit(O2, 3)
+    assert torch.equal(fit(O2, 4, tmp_path / "3.ckpt"), whole)

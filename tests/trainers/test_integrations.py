@@ -1,16 +1,19 @@
 """What every integration promises, against the same framework's own run in fp32."""
 
-import multiprocessing
-import os
-
 import pytest
 import torch
 
 from apex_adapt import amp
 from tests.parallel.training import assert_same_everywhere
-from tests.parallel.world import World
-from tests.trainers.loops import LOOPS, MAX_NORM, STEPS, Run, counting
-from tests.training import assert_identical
+from tests.trainers.loops import (
+    LOOPS,
+    STEPS,
+    Run,
+    as_launched,
+    assert_close,
+    check_resume,
+    counting,
+)
 
 FP16 = {"opt_level": "O2", "dynamic_init_scale": 1024.0}
 BF16 = {"opt_level": "O2", "half_dtype": torch.bfloat16}
@@ -25,16 +28,6 @@ def loop(request):
 def in_fp32(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fp32")
     return {loop: loop(Run(None, folder)) for loop in LOOPS.values()}
-
-
-def assert_close(run, expected, tolerance):
-    assert min(expected.norms) > MAX_NORM  # so each step was clipped
-    assert expected.losses[-1] < 0.85 * expected.losses[0]
-    assert run.losses == pytest.approx(expected.losses, rel=tolerance)
-    assert run.norms == pytest.approx(expected.norms, rel=5 * tolerance)
-    assert run.validation_loss == pytest.approx(expected.validation_loss, rel=tolerance)
-    assert run.rates == expected.rates
-    assert not any(run.skipped)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -95,31 +88,12 @@ def test_a_resumed_run_is_exact(loop, setting, tmp_path):
     check_resume(loop, tmp_path, setting)
 
 
-def check_resume(loop, folder, setting):
-    whole = loop(Run(folder=folder, save_at=4, **setting))
-    amp.reset()
-    resumed = loop(Run(folder=folder, resume=4, **setting))
-    assert resumed.norms == whole.norms[4:]
-    assert resumed.scale == whole.scale
-    assert_identical(resumed.weights, whole.weights)
-
-
-@pytest.fixture(scope="module")
-def two_ranks(tmp_path_factory):
-    # The ranks are forked from one process, which imports the frameworks for both.
-    multiprocessing.set_forkserver_preload(["tests.trainers.conftest", __name__])
-    world = World(2, tmp_path_factory.mktemp("world"))
-    yield world
-    world.close()
-
-
 def test_two_ranks_follow_fp32_skip_together_and_resume(loop, two_ranks, tmp_path):
     two_ranks.run(on_each_rank, loop=loop.__name__[3:], folder=tmp_path)
 
 
 def on_each_rank(rank, loop, folder):
-    os.environ.update(RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", OMP_NUM_THREADS="1")
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="1")  # the group exists already
+    as_launched(rank)
     loop = LOOPS[loop]
     expected = loop(Run(None, folder))
     for level in ("O1", "O2"):
