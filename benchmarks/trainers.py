@@ -1,4 +1,4 @@
-"""What the integrations cost. It needs the frameworks, so run it with .venv-trainers/bin/python."""
+"""What the integrations cost and save. Run these with .venv-trainers/bin/python."""
 
 from __future__ import annotations
 
@@ -6,15 +6,17 @@ import logging
 import statistics
 import tempfile
 import warnings
+from importlib import import_module
 from typing import Any, Callable, Iterator
 
 import torch
 from torch import Tensor
 
 import apex_adapt
-from apex_adapt import amp, integrations, optimizers
+from apex_adapt import amp, integrations, layers, optimizers
 from apex_adapt._bench.timing import now
 
+from .activations import _live_bytes
 from .results import Row
 
 STEPS, WARM_UP = 45, 5
@@ -162,3 +164,53 @@ def _transformers(model: Any, batch: Tensor, after_step: AfterStep) -> None:
         trainer = transformers.Trainer(model, args, train_dataset=data, callbacks=[Callback])
         trainer.remove_callback(transformers.PrinterCallback)
         integrations.transformers.with_amp(trainer, **OPTIONS).train()
+
+
+def trl_lora_activations(tokens: int = 256) -> Iterator[Row]:
+    """What SFT with LoRA in TRL keeps for backward, per token and layer of SmolLM2-135M.
+
+    Counted at torch's allocator after the trainer's `compute_loss`, as the difference between two
+    layers and one. The model is bf16, with adapters of rank 16 on all linear layers, and without
+    checkpointing. The stock trainer has its default of `bf16=True`.
+    """
+
+    def kib(fuse: bool, level: str | None) -> float:
+        two, one = (_kept_by_sft(depth, tokens, fuse, level) for depth in (2, 1))
+        return (two - one) / tokens / 1024
+
+    stock = kib(False, None)
+    yield Row("Stock", {"KiB": stock, "Share of stock's": 1.0})
+    ways = {"fuse_layers": (True, None), "O2": (False, "O2"), "fuse_layers and O2": (True, "O2")}
+    for name, way in ways.items():
+        ours = kib(*way)
+        yield Row(name, {"KiB": ours, "Share of stock's": ours / stock})
+
+
+def _kept_by_sft(depth: int, tokens: int, fuse: bool, level: str | None) -> int:
+    import transformers
+
+    datasets, peft, tokenizers, trl = map(import_module, ("datasets", "peft", "tokenizers", "trl"))
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": depth}
+    heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=8, **sizes, **heads))
+    if fuse:
+        layers.fuse_layers(model)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"end": 0}, "end"))
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = trl.SFTTrainer(
+            model.bfloat16(),
+            trl.SFTConfig(folder, use_cpu=True, activation_checkpointing=False),
+            train_dataset=datasets.Dataset.from_list([{"input_ids": [1] * tokens}]),
+            processing_class=transformers.PreTrainedTokenizerFast(
+                tokenizer_object=words, eos_token="end"
+            ),
+            peft_config=peft.LoraConfig(r=16, target_modules="all-linear"),
+        )
+    if level:
+        integrations.transformers.with_amp(trainer, opt_level=level, verbosity=0)
+    model, _ = trainer.accelerator.prepare(trainer.model.train(), trainer.create_optimizer())
+    (batch,) = trainer.get_train_dataloader()
+    trainer.compute_loss(model, dict(batch))
+    kept = _live_bytes(lambda: trainer.compute_loss(model, dict(batch)))
+    amp.reset()
+    return kept
