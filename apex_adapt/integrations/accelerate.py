@@ -36,6 +36,9 @@ class AmpAccelerator(Accelerator):
             an option asks for it.
     """
 
+    _arriving: tuple[Any, ...]  # the arguments of a `prepare` that is running
+    _companions: list[nn.Module]  # a trainer's other models, until they have followed its own
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         options, kwargs = split(kwargs)
         # Accelerate keeps these two for the whole process, so they are refused before it sees them.

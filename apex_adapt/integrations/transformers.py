@@ -70,7 +70,6 @@ def with_amp(
     return trainer
 
 
-@functools.lru_cache(maxsize=None)
 def _with_mixin(kind: type) -> Any:
     """It keeps the name, which goes into model cards."""
     return type(kind.__name__, (_UnderAmp, kind), {"__module__": kind.__module__})
@@ -134,7 +133,7 @@ class _UnderAmp(Trainer):
         return any_distributed(list(model.parameters())) and super()._has_mixed_mesh_grads(model)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        optimizer = getattr(self.optimizer, "optimizer", self.optimizer)
+        optimizer: Any = getattr(self.optimizer, "optimizer", self.optimizer)
         if is_sharded(optimizer) and not self.args.should_save:
             optimizer.state_dict(gather_on_root=True)  # Every rank must take part.
         super()._save_optimizer_and_scheduler(output_dir)

@@ -118,6 +118,12 @@ def as_launched(rank):
     forget_accelerate()
 
 
+def pretend_to_have_gpus():
+    """Accelerate runs FSDP only on accelerators, though torch's FSDP2 works on a CPU."""
+    accelerate.state.AcceleratorState._reset_state()
+    accelerate.PartialState(cpu=True).distributed_type = accelerate.DistributedType.MULTI_GPU
+
+
 def forget_accelerate():
     accelerate.state.GradientState._reset_state()
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)

@@ -10,7 +10,7 @@ from apex_adapt.integrations.accelerate import AmpAccelerator
 from apex_adapt.integrations.transformers import with_amp
 from tests.parallel.training import assert_same_everywhere
 from tests.trainers import loops
-from tests.trainers.loops import Run, as_launched, assert_close, check_resume
+from tests.trainers.loops import Run, as_launched, assert_close, check_resume, pretend_to_have_gpus
 
 FP16 = {"opt_level": "O2", "dynamic_init_scale": 1024.0}
 BF16 = {"opt_level": "O2", "half_dtype": torch.bfloat16}
@@ -78,12 +78,6 @@ def train_twice(rank, folder):
     as_launched(rank)
     trainer = with_amp(loops.trainer_of(Run(None, folder), max_steps=2), **FP16, verbosity=0)
     assert trainer.train().training_loss > trainer.train().training_loss
-
-
-def pretend_to_have_gpus():
-    """Accelerate runs FSDP only on accelerators, though torch's FSDP2 works on a CPU."""
-    accelerate.state.AcceleratorState._reset_state()
-    accelerate.PartialState(cpu=True).distributed_type = accelerate.DistributedType.MULTI_GPU
 
 
 def fsdp_trainer(run, **arguments):

@@ -12,7 +12,7 @@ import trl
 
 from apex_adapt import amp, layers
 from apex_adapt.integrations.transformers import with_amp
-from tests.trainers.loops import counting, forget_accelerate
+from tests.trainers.loops import as_launched, counting, forget_accelerate, pretend_to_have_gpus
 from tests.training import ROOT, assert_identical
 
 FP16 = {"opt_level": "O2", "dynamic_init_scale": 128.0, "verbosity": 0}
@@ -165,6 +165,26 @@ def test_evaluating_first_also_finds_the_reference_equal(checkpoints, tmp_path):
     metrics = with_amp(trainer, opt_level="O2", verbosity=0).evaluate(DATA["pairs"])
     assert trainer.model.dtype is torch.bfloat16
     assert metrics["eval_rewards/chosen"] == 0
+
+
+def test_the_reference_is_the_policy_on_two_ranks(two_ranks, checkpoints, tmp_path):
+    two_ranks.run(dpo_on_each_rank, checkpoint=checkpoints[torch.bfloat16], folder=tmp_path)
+
+
+def dpo_on_each_rank(rank, checkpoint, folder):
+    def with_fsdp(model, settings):
+        args = trl.DPOConfig(**settings, fsdp=True, fsdp_config={"version": 2})
+        pretend_to_have_gpus()
+        return trl.DPOTrainer(model, args=args, train_dataset=DATA["pairs"])
+
+    as_launched(rank)
+    for make, shard in [(dpo, True), (with_fsdp, False)]:
+        trainer = build(make, checkpoint, folder, fused=True, max_steps=2)
+        with_amp(trainer, opt_level="O2", shard=shard, verbosity=0).train()
+        first, second = logged(trainer, "rewards/chosen")
+        assert first == 0 != second
+    with pytest.raises(ValueError, match=r"sharded a .* without mixed precision"):
+        with_amp(build(with_fsdp, checkpoint, folder, bf16=False))
 
 
 def test_a_reward_model_gets_the_policys_precision_and_fusion(checkpoints, tmp_path):
