@@ -157,7 +157,7 @@ class _UnderAmp(Trainer):
 @contextmanager
 def _keeping_adapter_dtypes(model: Any) -> Iterator[None]:
     """PEFT widens the adapters that it loads, which would part them from their masters."""
-    if not type(model).__module__.startswith("peft."):
+    if not any(kind.__module__.startswith("peft.") for kind in type(model).__mro__):
         yield
         return
     model.load_adapter = functools.partial(model.load_adapter, autocast_adapter_dtype=False)

@@ -82,11 +82,13 @@ def test_the_best_adapters_come_back_with_their_masters(tmp_path):
     assert {param.dtype for param in run.model.parameters()} == {torch.bfloat16}
 
 
-def test_the_stock_trainer_carries_on_from_our_checkpoint(tmp_path):
+@pytest.mark.parametrize("order", [1, -1], ids=["ours first", "stock first"])
+def test_the_stock_trainer_and_ours_carry_on_from_each_other(order, tmp_path):
+    first, second = [{"opt_level": "O2", "half_dtype": "bfloat16"}, None][::order]
     whole = loops.in_transformers(Run(None, tmp_path))
-    loops.in_transformers(Run({"opt_level": "O2", "half_dtype": "bfloat16"}, tmp_path, save_at=4))
+    loops.in_transformers(Run(first, tmp_path, save_at=4))
     amp.reset()
-    resumed = loops.in_transformers(Run(None, tmp_path, resume=4))
+    resumed = loops.in_transformers(Run(second, tmp_path, resume=4))
     assert resumed.losses == pytest.approx(whole.losses[4:], rel=1e-2)
     assert resumed.validation_loss == pytest.approx(whole.validation_loss, rel=1e-2)
 
