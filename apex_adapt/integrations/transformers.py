@@ -63,8 +63,6 @@ def with_amp(
     AmpAccelerator._take_over(accelerator, amp_options)
     companions += [x for x in _companions.take_from(accelerator) if x is not trainer.model]
     accelerator._companions = companions
-    if amp_options.opt_level == "O1" and storage in (None, "fp32"):
-        adamw["master_weights"] = True  # O1 makes none, and a checkpoint may be 16-bit.
     vars(trainer).update(_adamw_options=adamw)
     trainer.__class__ = _with_mixin(type(trainer))
     return trainer
