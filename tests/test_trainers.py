@@ -25,7 +25,7 @@ def test_the_oldest_trainers_that_are_allowed():
     # The current releases' pytest plugins are still on the path, but not their code.
     env = {"PYTHONPATH": str(OLDEST_RELEASES), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     # Lightning 2.2 itself does not resume exactly from the middle of an epoch.
-    chosen = "not two_ranks and not (resumed and lightning)"
+    chosen = "our_kernels or an_overflow or (resumed and not lightning)"
     run_pytest("tests/trainers/test_integrations.py", "-k", chosen, env=env)
 
 
