@@ -19,6 +19,12 @@ pytestmark = needs_torch_npu
 
 SOURCE = "".join(path.read_text() for path in sorted(ROOT.glob("backends/npu/**/*.py")))
 
+# The last arguments of these ops differ between the versions, and the backend passes none of them.
+FIRST_UNUSED = {
+    "npu_rotary_mul": rb", Tensor\? rotate=",
+    "npu_grouped_matmul": rb"\S+ output_dtype",
+}
+
 
 def defined_in(module):
     tree = ast.parse((LONG_TERM / "npu" / module).read_text())
@@ -52,13 +58,14 @@ def test_each_function_exists():
 def test_each_op_takes_the_same_arguments():
     (current,) = VENV.glob("lib/*/site-packages/torch_npu")
     binaries = [(path / "lib/libtorch_npu.so").read_bytes() for path in (LONG_TERM, current)]
-    used = set(re.findall(r"torch\.ops\.npu\.([\w.]+)\(", SOURCE))
+    used = set(re.findall(r"torch\.ops\.npu\.([\w.]+)", SOURCE))
     assert "npu_apply_adam_w.out" in used
     for name in used:
         schema = re.compile(re.escape(f"\0{name}(".encode()) + rb"([^\0]*)\) -> ")
         old, new = (schema.search(x)[1].replace(b"Tensor self", b"Tensor input") for x in binaries)
         old, new = (arguments.replace(b"'", b'"') for arguments in (old, new))
-        assert new == old or (name == "npu_rotary_mul" and new == old + b", Tensor? rotate=None")
+        unused = FIRST_UNUSED.get(name, b"$")
+        assert re.split(unused, new)[0] == re.split(unused, old)[0], name
 
 
 def test_the_extension_reads_only_fields_that_exist():

@@ -36,15 +36,13 @@ def test_the_kernels_are_right_and_fit_an_a2(tmp_path):
 
 
 def test_a_tile_that_is_too_large_is_refused(tmp_path):
-    pointers = dict(jobs="*i64", rows="*i64", numbers="*fp32", factor="*fp32", skip="*fp32")
-    signature = dict(pointers, count="i32")
+    signature = dict(jobs="*i64", rows="*i64", count="i32")
+    signature.update(dict.fromkeys(["numbers", "factor", "skip"], "*fp32"))
     constants = dict.fromkeys(["WEIGHT", "REMAINDER", "STEP", "A", "B", "C"])
     constants.update(TILE=65536, RULE="sgd", NARROW=False, BOUNDED=False)
     constants.update(GRAD={"dtype": "fp32"}, PARAM={"dtype": "fp32"})
     kernel = dict(module="apex_adapt_npu_kernels.update", name="update")
     variants = tmp_path / "variants.json"
-    order = "jobs", "rows", "count", "numbers", "factor", "skip"
-    signature = {name: signature[name] for name in order}
     variants.write_text(json.dumps([dict(kernel, signature=signature, constants=constants)]))
     with pytest.raises(AssertionError, match="ub overflow"):
         lower(variants)

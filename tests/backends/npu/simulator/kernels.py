@@ -15,7 +15,9 @@ _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 # These work in fp32 and round once, and a norm's statistics stay fp32.
 _WIDENED = {"mm", "addmm", "bmm", "matmul", "native_layer_norm", "native_layer_norm_backward"}
 _KERNELS, _LIMITS = {}, {}
-_BY_NAME = {"npu_fusion_attention_v3", "npu_fusion_attention_grad_v3"}  # they have 20 arguments
+_ATTENTION = "npu_fusion_attention_v3", "npu_fusion_attention"  # The second is 2.7.1's.
+_ATTENTION_GRAD = "npu_fusion_attention_grad_v3", "npu_fusion_attention_grad"
+_BY_NAME = {*_ATTENTION, *_ATTENTION_GRAD}  # they have 20 arguments
 
 
 class KernelError(RuntimeError):
@@ -199,12 +201,12 @@ def _matmul_backward(device, grad, left, right, wanted):
     return (grad @ right.mT).sum_to_size(left.shape), (left.mT @ grad).sum_to_size(right.shape)
 
 
-@_registers(_KERNELS, "npu_fusion_attention_v3")
+@_registers(_KERNELS, *_ATTENTION)
 def _attention(device, query, key, value, scale, **options):
     return (_attention_weights(query, key, scale, **options) @ value.float(),)
 
 
-@_registers(_KERNELS, "npu_fusion_attention_grad_v3")
+@_registers(_KERNELS, *_ATTENTION_GRAD)
 def _attention_backward(device, query, key, value, dy, scale_value, **options):
     weights = _attention_weights(query, key, scale_value, **options)
     of_weights = dy.float() @ value.float().mT
