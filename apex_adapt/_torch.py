@@ -116,6 +116,7 @@ FunctionBase = private._C._FunctionBase
 current_autograd_node = private._C._current_autograd_node
 current_graph_task_id = private._C._current_graph_task_id
 next_sequence_number = private._C._autograd._get_sequence_nr
+preserve_version = private.autograd.grad_mode._unsafe_preserve_version_counter
 queue_callback = private.autograd.Variable._execution_engine.queue_callback
 
 # The profiler.

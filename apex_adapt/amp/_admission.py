@@ -7,6 +7,7 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor, nn
 
+from .. import _torch
 from ..dispatch._walk import has_plain_storage
 from ..optimizers._engine import is_sharded, runs_on_engine
 from ..optimizers._storage import HALVES
@@ -41,7 +42,7 @@ def admit(options: Options, optimizer: Any, groups: Sequence[dict[str, Any]]) ->
             values = master and master.read()
             drop_master(weight)
             if values is not None and weight.requires_grad:
-                optimizer._adopt_master(weight, values)
+                _adopt(optimizer, weight, values)
             make_weight(weight).widen(torch.float32)
     elif not options.master_weights:
         for weight in halves:
@@ -71,10 +72,16 @@ def _hand_over_masters(weights: list[Tensor], optimizer: Any) -> None:
         values = master and master.read()
         InOptimizer(weight, optimizer)
         if values is not None:
-            optimizer._adopt_master(weight, values)
+            _adopt(optimizer, weight, values)
         # bf16 has the range of a true gradient, which can then stay as narrow as the weight.
         stays = is_narrow and weight.dtype is torch.bfloat16
         make_weight(weight).widen(None if stays else torch.float32)
+
+
+def _adopt(optimizer: Any, weight: Tensor, values: Tensor) -> None:
+    """Only the low bits are new, so a backward pass that has saved the weight may go ahead."""
+    with _torch.preserve_version(weight):
+        optimizer._adopt_master(weight, values)
 
 
 def _is_ordinary(weight: Tensor) -> bool:

@@ -22,7 +22,7 @@ from ..reduce import _torch_ddp as _ddp
 from ..reduce._combine_ddp import AVERAGED_TWICE, forget_equal, start_equal
 from ..weights._master_weight import MasterWeight
 from ..weights._weight import Weight
-from . import _casts, _checkpoint, _copies, _dcp, _functions, _model, _optimizer, _widen
+from . import _casts, _checkpoint, _copies, _dcp, _functions, _model, _optimizer, _outsiders, _widen
 from ._mixed import HALVES
 from ._options import Options, resolve
 from ._scaler import LossScaler
@@ -253,6 +253,7 @@ def _set_process_wide_effects() -> None:
         _patches.foreach_types.apply(MasterWeight, Weight)
         _patches.fake_gradients.apply()
         _patches.module_zero_grad.apply(zero_for_module)
+        _patches.optimizer_steps.apply(_outsiders.before_step)
     _dcp.name_masters(any(x.master_weights for x in chosen))
 
 

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from .. import _torch
 from ..gradients._combined import Flats
-from ..gradients._gradients import Gradients
+from ..gradients._gradients import Gradients, live_gradients
 from ..gradients._policy import Policy
 from ..gradients._reducer import Reducer
 from ..gradients._views import CombineOptions
@@ -143,6 +143,18 @@ def _delegates(optimizer: Optimizer) -> bool:
         if isinstance(inner, Optimizer) and gradients_of(inner) is None
         for group in inner.param_groups
     )
+
+
+def is_part_of_another(optimizer: Optimizer) -> bool:
+    """It shares its lists of parameters with one that is under amp, as a wrapper does."""
+    others = [other for other, gradients in live_gradients() if gradients.policy.device is not None]
+    taken = {id(group["params"]) for other in others for group in other.param_groups}
+    return any(id(group["params"]) in taken for group in optimizer.param_groups)
+
+
+def join(optimizer: Optimizer, setup: Setup) -> Gradients:
+    check(optimizer, setup.options)
+    return attach(optimizer, setup)
 
 
 def attach(optimizer: Optimizer, setup: Setup) -> Gradients:

@@ -91,7 +91,7 @@ def _begin(
     setup = _newest_setup(listed)
     scaler, members = _scaler(setup, loss_id), []
     for optimizer in listed:  # One that `initialize` has not seen joins `call`.
-        members.append(_optimizer.gradients_of(optimizer) or _join(optimizer, setup))
+        members.append(_optimizer.gradients_of(optimizer) or _optimizer.join(optimizer, setup))
     _amp_state.loaded = []
     block = Block(members, scaler, setup.options.skips_overflows, delay_unscale)
     return loss if loss.dtype is torch.float64 else loss.float(), block
@@ -145,11 +145,6 @@ def _newest_setup(optimizers: list[Optimizer]) -> Setup:
         if setup in theirs:
             return setup
     return _amp_state.setups[0]
-
-
-def _join(optimizer: Optimizer, setup: Setup) -> Gradients:
-    _optimizer.check(optimizer, setup.options)
-    return _optimizer.attach(optimizer, setup)
 
 
 def _scaler(setup: Setup, loss_id: int) -> LossScaler:

@@ -14,6 +14,7 @@ from typing import Any, Callable, Iterable, Iterator, Mapping
 import torch
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim import swa_utils
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import _torch
 
@@ -166,6 +167,13 @@ def fake_gradients() -> Iterator[None]:
         return tensor._grad if isinstance(tensor, torch.nn.Parameter) else original(tensor)
 
     with _replaced(_torch.meta_utils, "safe_grad", safe_grad):
+        yield
+
+
+@Patch
+def optimizer_steps(hook: Callable[..., None]) -> Iterator[None]:
+    """Under amp, on every release: only this shows an optimizer that amp was never given."""
+    with register_optimizer_step_pre_hook(hook):
         yield
 
 

@@ -93,6 +93,10 @@ def _can_hook(param: Tensor) -> bool:
     return param.is_floating_point() or param.is_complex()
 
 
+def is_watched(param: Tensor) -> bool:
+    return id(param) in _listeners
+
+
 def owners_of(param: Tensor) -> list[Any]:
     listener = _listeners.get(id(param))
     return [] if listener is None else listener.owners()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..combine._ranks import Group, has_peers
 from ..dispatch._walk import leaves_of
-from . import _arrivals
+from . import _arrivals, _inputs
 from ._gradients import Gradients, live_gradients
 from ._overflow import Scaler, no_overflow
 from ._reducer import Opening
@@ -33,6 +33,7 @@ class Block:
         self._opened: list[Gradients] = []
         self._strays: list[GradStore] = []
         self._stray_ids: set[int] = set()
+        self._inputs: list[Tensor] = []
         self._reference = weakref.ref(self, _forget)
 
     def open(self, loss: Tensor) -> Tensor:
@@ -104,7 +105,8 @@ class Block:
 
     def _open_strays(self, leaves: list[Tensor]) -> None:
         """Opens those of `leaves` that are parameters in no optimizer."""
-        weights: list[Tensor] = [x for x in leaves if isinstance(x, nn.Parameter) and _is_stray(x)]
+        self._inputs += [leaf for leaf in leaves if not _is_parameter(leaf)]
+        weights = [leaf for leaf in leaves if _is_parameter(leaf) and _is_stray(leaf)]
         if weights:
             for _, gradients in live_gradients():  # A script may have just added them to a group.
                 if gradients.policy.device is not None:
@@ -133,6 +135,8 @@ class Block:
             gradients.close_block(found_inf)
         if self._strays:
             self._close_strays(found_inf)
+        if self._inputs and not self._scaler.is_one:
+            _inputs.note_scaled(self._inputs, self._scaler.inv_scale, found_inf)
 
     def _close_strays(self, found_inf: Tensor | None) -> None:
         inv_scale: Any = None if self._scaler.is_one else self._scaler.inv_scale
@@ -150,6 +154,10 @@ class Block:
         if not any(each.policy.device is not None for each in unlisted):
             return []
         return [group for each in self._members for group in each.reducer.replicas()]
+
+
+def _is_parameter(leaf: Tensor) -> bool:
+    return isinstance(leaf, nn.Parameter) or _arrivals.is_watched(leaf)
 
 
 def _is_stray(param: Tensor) -> bool:

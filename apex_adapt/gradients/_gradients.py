@@ -21,7 +21,7 @@ from ..dispatch._column import ABSENT, Column
 from ..dispatch._router import GradStats, all_zero, launch_of
 from ..weights._master import separate_of, unsettled
 from ..weights._masters import publish
-from ..weights._weight import clear_unread, make_weight
+from ..weights._weight import clear_unread, make_weight, require_unwritten_originals, widened
 from . import _arrivals
 from ._combined import Combined, Flats
 from ._overflow import Overflow, Scaler, no_overflow
@@ -171,9 +171,7 @@ class Gradients:
 
     def prepare_block(self) -> None:
         """It may refuse the block."""
-        rows = self.refresh()
-        if self._open or self._has_unknown_scale:
-            self._require_known_scale()
+        rows = self._refresh_and_check()
         if self.reducer.prepare(self.store):
             self.store.settle()
             self._use(rows, self.store.weights)
@@ -330,6 +328,8 @@ class Gradients:
 
     def zero(self, set_to_none: bool) -> None:
         self.refresh()
+        if self._sharers or self.own is not self.store:
+            self._take_weights_back()
         self.reducer.discard()
         for other in self._sharers or ():
             other.store.settle()
@@ -389,6 +389,8 @@ class Gradients:
             store.settle()
         has_sums = stores[0].any() or (self.own is not stores[0] and self.own.any())
         if has_sums:
+            if overflow.skip is not None:
+                overflow.skip = self.own.unless_zeroed(overflow.skip)
             for store in stores:
                 if overflow.repeated is not None:
                     store.wipe(overflow.repeated.skip)
@@ -414,11 +416,24 @@ class Gradients:
         self.has_plain_part = self._in_plain_pass = False
         self.own.drop_low_bits()
 
-    def _catch_up(self) -> None:
-        """Sends what is unsent, and looks for inf in what no block has seen."""
-        self.refresh()
+    def _refresh_and_check(self) -> Rows:
+        rows = self.refresh()
         if self._open or self._has_unknown_scale:
             self._require_known_scale()
+        if widened:
+            require_unwritten_originals()
+        return rows
+
+    def _take_weights_back(self) -> None:
+        """From an offloaded optimizer that has them too, or for this one if it is offloaded."""
+        if not any(each.is_in_block for each in (self, *self._sharers)):
+            self.store.enlist()
+
+    def _catch_up(self) -> None:
+        """Sends what is unsent, and looks for inf in what no block has seen."""
+        self._refresh_and_check()
+        if self._sharers or self.own is not self.store:
+            self._take_weights_back()
         if self.reducer.has_unsent:
             self.flush()
         for other in self._sharers or ():

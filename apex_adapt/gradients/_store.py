@@ -8,11 +8,13 @@ Between blocks the gradients are in one of two states:
 
 from __future__ import annotations
 
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import _torch
 from ..dispatch import _walk
 from ..dispatch._column import ABSENT, Column
 from ..dispatch._router import GradStats, Scale
@@ -20,6 +22,8 @@ from ..weights._weight import Ledger, gradient_of
 from ._narrow_sums import NarrowSums
 from ._reader import SLOT, GradReader, zero_grads
 from ._views import CombineOptions, FlatGrads
+
+_GRAPH = "requires_grad"
 
 
 class GradStore:
@@ -68,11 +72,22 @@ class GradStore:
 
     def enlist(self) -> None:
         """From now on, the weights look for their gradients here."""
-        if not _walk.same_objects(_walk.attributes(self._records, "ledger"), self._ledgers):
-            for ledger in set(_walk.attributes(self._records, "ledger")) - {self.ledger}:
-                if ledger.deferred is not None:
-                    _walk.attributes([x for x in self.weights if id(x) in ledger.rows], "grad")
-            _walk.set_attributes(self._records, "ledger", self._ledgers)
+        if _walk.same_objects(_walk.attributes(self._records, "ledger"), self._ledgers):
+            return
+        moved = []  # to or from the host
+        for record in self._records:
+            weight, former = record.weight(), record.ledger
+            if former is not self.ledger and (former.twins or self.ledger.twins):
+                moved.append((record, weight.grad))
+                weight.grad = None
+            elif former is not self.ledger and former.deferred is not None:
+                record.get(weight)
+        _walk.set_attributes(self._records, "ledger", self._ledgers)
+        for record, grad in moved:
+            weight = record.weight()
+            if grad is not None and grad.shape == weight.shape:
+                device = grad.device if self.ledger.twins else weight.device
+                weight.grad = grad.to(device, record.dtype or weight.dtype)
 
     def any(self) -> bool:
         deferred = self.ledger.deferred
@@ -86,6 +101,13 @@ class GradStore:
         return next((grad for grad in grads if grad is not ABSENT), None)
 
     # A backward pass.
+
+    def unless_zeroed(self, overflowed: Tensor) -> Tensor:
+        """The flag, or a zero if the script has since filled every gradient with zeros."""
+        if self.ledger.deferred is not None or (overflowed.is_cpu and not overflowed):
+            return overflowed
+        largest = self._stats(self.read()[0], torch.inf, None)
+        return overflowed if largest is None else overflowed * largest.any().to(overflowed.device)
 
     def rescale(self, scale: Tensor | None, overflowed: Tensor | None) -> None:
         """Brings what backward will add to to its `scale`, or to zero if the flag is set."""
@@ -101,7 +123,10 @@ class GradStore:
             self.wipe(overflowed)
         factor = _product(_unless(overflowed, scale), factor)
         if factor is not None:
+            with_graphs = self._take_differentiable(self.slots.read())
             self._rescale(factor, x=self.slots.read_for_writing())
+            for row, grad in with_graphs.items():
+                self.weights[row]._grad = _times(grad, factor, grad.dtype)
 
     def set_narrow_sums_aside(self, is_sent: bool) -> None:
         self._narrow.set_aside(self.weights, is_sent)
@@ -134,7 +159,8 @@ class GradStore:
         self._rescale(scale, x=Column.of(sums), out=Column.of(scaled))
 
     def complete_in_block(self, weight: Tensor) -> None:
-        if self._is_whole_in_block:
+        is_before_backward = weight._grad is None and _torch.current_graph_task_id() < 0
+        if self._is_whole_in_block or is_before_backward:
             self._narrow.add(weight)
             row = self.ledger.rows[id(weight)]
             if self._dtypes[row]:
@@ -165,7 +191,7 @@ class GradStore:
         ledger, flat = self.ledger, self.flat
         hides &= self.may_defer and not (self._is_shown or (flat and flat.was_shown))
         grads, self._is_shown = self.slots.read(is_fresh=True), False
-        hides &= not grads.survey.has_opaque
+        hides &= not (grads.survey.has_opaque or any(_walk.attributes(grads.tensors, _GRAPH)))
         self._defers_sums = not defers
         for views in flat.kept if flat else ():
             if (hides and defers) or (flat and views is not flat.sums):  # or the unscale gathers
@@ -251,8 +277,25 @@ class GradStore:
         ledger.deferred = ledger.factor = ledger.norms = None
         return taken
 
+    def _take_differentiable(self, grads: Column) -> dict[int, Tensor]:
+        """Removes what `create_graph=True` has left in the slots. Our kernels record no graph."""
+        flags = _walk.attributes(grads.tensors, _GRAPH)
+        taken = dict(compress(enumerate(grads.tensors), flags)) if any(flags) else {}
+        for row in taken:
+            self.weights[row]._grad = None
+        return taken
+
     def _add_to_sums(self, grads: Column, factor: Tensor | None, found_inf: Tensor | None) -> None:
         """Settles `grads`, which are in the slots: each sum becomes itself + grad * factor."""
+        if with_graphs := self._take_differentiable(grads):
+            self._add_to_sums(self.slots.read(), factor, found_inf)
+            self._stats(Column.of([x.detach() for x in with_graphs.values()]), 2.0, None, found_inf)
+            for row, grad in with_graphs.items():
+                holder = self.sums.holders[row]
+                with torch.enable_grad():
+                    grad = _times(grad, factor, self._dtypes[row] or grad.dtype)
+                    holder._grad = grad if holder._grad is None else _add(holder._grad, grad)
+            return
         if len(self.wide) < len(self.weights):
             grads = self.slots.apart(grads)
         if not (self.wide or self.flat):
@@ -297,6 +340,11 @@ class GradStore:
                 Scale()(factor, found_inf, x=Column.of([new]))
                 sums[row] = new if sums[row] is ABSENT else _add(sums[row], new)
         return Column.of(rest)
+
+
+@torch.enable_grad()
+def _times(grad: Tensor, factor: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return grad.to(dtype) if factor is None else grad.to(dtype) * factor.to(grad.device, copy=True)
 
 
 def _add(first: Tensor, second: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 import weakref
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -25,6 +26,9 @@ from ..weights._weight import make_weight
 
 if TYPE_CHECKING:
     from ._engine import FusedOptimizer
+
+
+_CHECKED_AT_ONCE = 2**22
 
 
 class _Seen(NamedTuple):
@@ -50,6 +54,10 @@ class Offload(Reducer):
     def pieces(self) -> list[list[Tensor]]:
         groups = self._groups()
         weights = [weight for group in groups for weight in group["params"]]
+        if any(map(nn.parameter.is_lazy, weights)):
+            raise ValueError(
+                "offload=True needs the lazy modules' shapes. Run a forward pass first."
+            )
         kinds = [attributes(weights, name) for name in ("dtype", "shape", "requires_grad")]
         if kinds != self._kinds or not same_objects(weights, self._weights):
             self._twins = {id(weight): self._fitting_twin(weight) for weight in weights}
@@ -68,15 +76,12 @@ class Offload(Reducer):
         return self._twins[id(weight)]
 
     def follow(self, store: GradStore) -> None:
+        self._ledger = store.ledger
         store.ledger.twins = [self._twins[id(weight)] for weight in store.weights]
         for weight, twin in zip(store.weights, store.ledger.twins):
             gradient = make_weight(twin)
             gradient.widen(make_weight(weight).dtype)
             gradient.outlives_amp = True
-            grad = weight.grad  # It may be on the device, or with an earlier twin.
-            if grad is not None and grad is not twin.grad and grad.shape == twin.shape:
-                weight._grad = make_weight(weight)._grad = None
-                twin.grad = grad.to("cpu", gradient.dtype or twin.dtype)
 
     def stand_down(self) -> None:
         self._hooks.remove()
@@ -156,8 +161,8 @@ class Offload(Reducer):
     @torch.no_grad()
     def _arrive(self, row: int) -> None:
         weight = self._weights[row]
-        if weight._grad is None:
-            return
+        if weight._grad is None or make_weight(weight).ledger is not self._ledger:
+            return  # In the second case, another optimizer has had the weight since.
         self.prepare(self._own())
         twin, grad, weight._grad = self._twins[id(weight)], weight._grad.cpu(), None
         twin._grad = grad if twin._grad is None else twin._grad.add_(grad)
@@ -183,12 +188,19 @@ class Offload(Reducer):
 
 
 def _checksum(weight: Tensor) -> Tensor:
-    """Sums of the weight's bits, over all of it and over two sparser combs, which tell of order."""
-    line = weight.detach().as_strided((weight.numel(),), (1,))
-    words = line.view(torch.int16 if weight.itemsize == 2 else torch.int32)
-    if words.itemsize == 2 and not (len(words) % 2 or words.storage_offset() % 2):
-        words = words.view(torch.int32)  # A sum of narrower integers would first widen a copy.
-    return torch.stack([words[::step].sum(dtype=torch.int32) for step in (1, 3, 7)])
+    """Sums of the weight's 16-bit words, each times a random number that goes by its place."""
+    words = weight.detach().as_strided((weight.numel(),), (1,)).view(torch.int16)
+    factors, pieces = _factors(weight.device), words.split(_CHECKED_AT_ONCE)
+    return torch.stack([(x * factors[: len(x)]).sum(dtype=torch.int32) for x in pieces])
+
+
+@lru_cache(maxsize=None)
+def _factors(device: torch.device) -> Tensor:
+    draws = torch.Generator().manual_seed(0)
+    size = (_CHECKED_AT_ONCE,)
+    return torch.randint(1, 2**15, size, generator=draws, dtype=torch.int32, device="cpu").to(
+        device
+    )
 
 
 def free_host_memory() -> float:

@@ -50,6 +50,10 @@ class MasterWeight(nn.Parameter):
     def grad(self, value: Tensor | None) -> None:
         set_grad(self._weight_or_self(), value)
 
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
     @property
     def data(self) -> Tensor:
         """Unlike torch's, it shares the version counter."""

@@ -90,7 +90,7 @@ class Gradient:
         ledger, slot = self.ledger, weight._grad
         if _torch.is_compiler_at_work():
             return slot
-        if ledger.in_block:
+        if ledger.in_block and not (ledger.twins and slot is None):
             if store := ledger.store():
                 store.complete_in_block(weight)
             return weight._grad
@@ -112,7 +112,7 @@ class Gradient:
         ledger = self.ledger
         if ledger.refusal and not ledger.in_block:
             raise RuntimeError(ledger.refusal)
-        if ledger.twins and (value is None or not ledger.in_block):
+        if ledger.twins and (value is None or weight._grad is None or not ledger.in_block):
             set_grad(ledger.twin_of(weight), None if value is None else value.cpu())
             value = None
         if value is None:
@@ -120,14 +120,17 @@ class Gradient:
                 store.forget_in_block(weight)
             ledger.take(weight)
             self._grad = weight._grad = None
-        elif ledger.in_block:
-            weight._grad = value
+        elif ledger.in_block or (weight._grad is not None and _torch.current_graph_task_id() >= 0):
+            weight._grad = value  # It replaces what `get` gave.
         else:
             self._settle(weight)
             if self.dtype is None:
                 weight._grad = value
             else:
                 self._grad = _fitting(value, weight).to(self.dtype)
+                if self._grad is not value and not value.is_inference():
+                    memory = value if value._base is None else value._base
+                    widened[self] = weakref.ref(memory), memory._version, id(self._grad)
 
     def widen(self, dtype: torch.dtype | None) -> None:
         """From now on the true gradient has `dtype`, or with None the weight's own."""
@@ -159,6 +162,24 @@ class Gradient:
 
 _NO_LEDGER = Ledger()
 _gradients: dict[int, Gradient] = {}  # by the weight's id
+
+
+widened: dict[Gradient, tuple[weakref.ref[Tensor], int, int]] = {}
+"""For each 16-bit tensor that was assigned to a `.grad`: it, its version then, and the copy's id."""
+
+
+def require_unwritten_originals() -> None:
+    """In fp32 a write to such a tensor would reach the gradient, and here it cannot."""
+    for gradient, (reference, version, copy) in list(widened.items()):
+        original = reference()
+        if original is None or id(gradient._grad) != copy:
+            del widened[gradient]
+        elif original._version != version:
+            widened.clear()
+            raise RuntimeError(
+                f"a {original.dtype} tensor was written to after it was assigned to a `.grad`, "
+                f"which has only a wider copy of it. Assign a {gradient.dtype} tensor."
+            )
 
 
 def _fitting(grad: Any, weight: Tensor) -> Tensor:
