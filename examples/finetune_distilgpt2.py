@@ -35,7 +35,7 @@ def main() -> None:
     model = AutoModelForCausalLM.from_pretrained(args.model).to(device)
     optimizer = optimizers.FusedAdam(model.parameters(), lr=1e-4, weight_decay=0.01)
     model, optimizer = amp.initialize(
-        model, optimizer, opt_level=args.opt_level, defer_unscale=True, dynamic_init_scale=2**12
+        model, optimizer, opt_level=args.opt_level, dynamic_init_scale=2**12
     )
 
     @torch.no_grad()
