@@ -25,6 +25,7 @@ from ..reduce._combine_ddp import CombinedDDP
 from ..reduce._torch_ddp import TorchDDP
 from ..weights._weight import gradient_of
 from ._admission import admit, keeps_masters
+from ._captive_grads import CaptiveGrads, captures_grads
 from ._copies import Trained
 from ._options import Options
 from ._overflow_log import OverflowLog
@@ -41,6 +42,7 @@ class Stash:
         self.setup = setup
         self.gradients = Gradients(optimizer, _policy(optimizer, setup), _reducer(optimizer, setup))
         self.replaced: dict[str, Any] = {}  # the instance's own methods, or None, by name
+        self.captives = CaptiveGrads()
         self.optimizer = weakref.ref(optimizer)
         holds_masters = setup.options.master_weights and not keeps_masters(optimizer)
         self._hooks = watch_loads(optimizer) if holds_masters else []
@@ -63,11 +65,11 @@ def _policy(optimizer: Optimizer, setup: Setup) -> Policy:
     combines = bool(options.combine_grad or getattr(optimizer, "is_npu_fused_optimizer", False))
     # The vendor's own fused optimizers take over the whole storage of each gradient.
     is_apart = is_sharded(optimizer) or getattr(optimizer, "offload", False)
-    combines &= not (is_apart or getattr(optimizer, "is_fused_optimizer", False))
+    combines &= not (is_apart or captures_grads(optimizer))
     persistent = combines and setup.runtime.profile.combine["persistent"]
     # Whole-buffer ops cannot unscale as they read, so there it is cheaper to do so once.
     asked = options.defer_unscale or not getattr(optimizer, "materialize_master_grads", True)
-    defers = fused and bool(asked or narrow or not persistent)
+    defers = fused and bool(asked or narrow or not persistent or _has_kernel(optimizer, setup))
     combine = CombineOptions(persistent, options.check_combined_tensors, defers)
     return Policy(
         device=setup.device,
@@ -82,6 +84,11 @@ def _policy(optimizer: Optimizer, setup: Setup) -> Policy:
         report=OverflowLog(),
         admit=functools.partial(admit, options),
     )
+
+
+def _has_kernel(optimizer: Any, setup: Setup) -> bool:
+    """A rule with its scalars on the accelerator is one kernel, which unscales as it reads."""
+    return setup.runtime.scalar_device(optimizer.rule.op, setup.device).type != "cpu"
 
 
 def _reducer(optimizer: Any, setup: Setup) -> Reducer:
@@ -167,6 +174,8 @@ def attach(optimizer: Optimizer, setup: Setup) -> Gradients:
     wrappers: list[Callable[..., Any]] = [] if stash.gradients.policy.fused else [step]
     if not isinstance(optimizer, FusedOptimizer):
         wrappers += [zero_grad, add_param_group]
+    if captures_grads(optimizer):
+        wrappers.append(clip_grad_norm_fused_)
     for wrapper in wrappers:
         stash.replaced[wrapper.__name__] = vars(optimizer).get(wrapper.__name__)
         methods[wrapper.__name__] = _posing_as(stash, wrapper)
@@ -219,9 +228,14 @@ def step(stash: Stash, optimizer: Any, closure: Any = None, *args: Any, **kwargs
     optimizer._opt_called = True  # To a scheduler, a skipped step is still a step.
 
     def inner(guarded: Any = None) -> Any:
-        if guarded is None and not args:
-            return stash.original("step")(**kwargs)
-        return stash.original("step")(guarded, *args, **kwargs)
+        captives = stash.captives
+        with captives.watching(optimizer):
+            if guarded is None:
+                captives.fill()
+            if guarded is None and not args:
+                return stash.original("step")(**kwargs)
+            evaluate = guarded and captives.filling_after(guarded)
+            return stash.original("step")(evaluate, *args, **kwargs)
 
     return stock_step(inner, closure, optimizer, stash.gradients)
 
@@ -229,7 +243,14 @@ def step(stash: Stash, optimizer: Any, closure: Any = None, *args: Any, **kwargs
 def zero_grad(stash: Stash, optimizer: Any, set_to_none: bool | None = None) -> None:
     stash.gradients.zero(set_to_none is not False)
     if optimizer.__class__.zero_grad is not Optimizer.zero_grad:  # The subclass may clear more.
-        stash.original("zero_grad")(*([] if set_to_none is None else [set_to_none]))
+        with stash.captives.watching(optimizer):
+            stash.original("zero_grad")(*([] if set_to_none is None else [set_to_none]))
+
+
+def clip_grad_norm_fused_(stash: Stash, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    stash.captives.fill()
+    with stash.captives.watching(optimizer):
+        return stash.original("clip_grad_norm_fused_")(*args, **kwargs)
 
 
 def add_param_group(stash: Stash, optimizer: Any, param_group: dict[str, Any]) -> None:
