@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from ..combine._ranks import has_peers, require_group
 from ..dispatch import _patches
 from ..dispatch._runtime import Runtime, activate, home_device, prepare, runtime
+from ..dispatch._shards import mesh_device
 from ..dispatch._walk import has_plain_storage
 from ..gradients import _arrivals
 from ..gradients._gradients import zero_for_module
@@ -112,7 +113,8 @@ def initialize(
 
     all_models = _as_models(models)
     all_optimizers = [] if optimizers is None else _optimizer.as_list(optimizers)
-    device = home_device(param for model in all_models for param in model.parameters())
+    params = [param for model in all_models for param in model.parameters()]
+    device = mesh_device(params) or home_device(params)
     chosen = runtime() if profile is None else prepare(profile, "amp.initialize")
     dtypes = {_copies.dtype_in_calls(x) for model in all_models for x in model.parameters()}
     options = resolve(given, chosen.on(device).profile, _amp_state.hard_override, dtypes)

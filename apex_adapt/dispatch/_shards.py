@@ -21,6 +21,15 @@ def any_distributed(tensors: Sequence[Tensor]) -> bool:
     return any(hasattr(kind, "to_local") for kind in set(map(type, tensors)))
 
 
+def mesh_device(tensors: Iterable[Tensor]) -> torch.device | None:
+    """The accelerator that DTensors compute on, even if their shards are offloaded from it."""
+    for tensor in filter(is_distributed, tensors):
+        kind = tensor.device_mesh.device_type  # type: ignore[attr-defined]
+        if kind != "cpu":
+            return torch.device(kind, getattr(torch, kind).current_device())
+    return None
+
+
 def local_shards(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [getattr(tensor, "_local_tensor", tensor) for tensor in tensors]
 
@@ -76,7 +85,7 @@ def rows_by_spread(tensors: Sequence[Any]) -> dict[Spread, list[int]]:
 def join_norms(parts: Tensor, order: float, groups: Iterable[Any]) -> Tensor:
     """Partial norms of the whole, the same on every rank, from those of this rank's shards."""
     for group in groups:
-        own = torch.linalg.vector_norm(parts, order).reshape(1)
+        own = _sendable(torch.linalg.vector_norm(parts, order).reshape(1), group)
         parts = own.new_empty(dist.get_world_size(group))
         dist.all_gather(list(parts.split(1)), own, group)
     return parts
@@ -87,5 +96,13 @@ def join_sums(sums: Tensor, spreads: Sequence[tuple[Spread, Tensor]]) -> None:
     for groups, rows in spreads:
         total = sums.index_select(0, rows.to(sums.device))
         for group in groups:
+            total = _sendable(total, group)
             dist.all_reduce(total, group=group)
-        sums.index_copy_(0, rows.to(sums.device), total)
+        sums.index_copy_(0, rows.to(sums.device), total.to(sums.device))
+
+
+def _sendable(x: Tensor, group: Any) -> Tensor:
+    """FSDP2 may keep the shards on the host, which NCCL and HCCL cannot send from."""
+    if not x.is_cpu or "cpu:" in dist.get_backend_config(group):
+        return x
+    return x.to(dist.get_backend_config(group).partition(":")[0])

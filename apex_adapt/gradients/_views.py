@@ -15,6 +15,7 @@ from torch import Tensor
 from ..combine._flat import FlatBuffers, fits, zero
 from ..dispatch._column import ABSENT, Column
 from ..dispatch._router import Scale
+from ..dispatch._shards import is_distributed
 from ._reader import GradReader
 
 Dtypes = Sequence[Optional[torch.dtype]]
@@ -100,7 +101,8 @@ class GradViews:
         empty = [row for row in rows if weights[row]._grad is None and not is_taken(weights[row])]
         # A parameter's first gradient arrives on its own, since it may turn out to be sparse.
         ready = [row for row in empty if row in self._used and not self._dtypes[row]]
-        ready = [row for row in ready if self._fits(row)]
+        # FSDP2 adds to a gradient's local shard, which the gradient's own version does not show.
+        ready = [row for row in ready if self._fits(row) and not is_distributed(weights[row])]
         views = column.tensors
         zero([views[row] for row in ready])
         self._attached_early = [(row, views[row]._version) for row in ready]

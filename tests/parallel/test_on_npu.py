@@ -7,7 +7,7 @@ import torch_npu
 from torch import nn
 
 import apex_adapt
-from apex_adapt import optimizers, parallel
+from apex_adapt import amp, optimizers, parallel
 from tests.backends.npu.on_device.twins import first_generation_only, later_generations_only
 from tests.parallel.test_sync_batchnorm import compare
 from tests.training import backward, initialize
@@ -45,3 +45,29 @@ def test_a_weight_in_a_private_format_is_broadcast_and_averaged(rank, how, opt_l
         optimizer.step()
     assert [weight.cpu().unique().item() for weight in model] == [1 - 2 * 2] * 2
     assert opt_level == "O2" or torch_npu.get_npu_format(model[0]) == NZ  # A cast drops it.
+
+
+@later_generations_only
+@pytest.mark.parametrize("name", ["FusedSGD", "FusedLAMB"])
+def test_fsdp2_with_its_shards_on_the_host_computes_on_the_npu(rank, name):
+    from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+
+    model, plain = (nn.Linear(4, 6) for _ in range(2))
+    plain.load_state_dict(model.state_dict())
+    mesh = dist.device_mesh.init_device_mesh("npu", (2,))
+    fully_shard(model, mesh=mesh, offload_policy=CPUOffloadPolicy())
+    optimizer, oracle = (getattr(optimizers, name)(x.parameters(), lr=1) for x in (model, plain))
+    initialize(model, optimizer, opt_level="O1", dynamic_init_scale=8)
+    for overflows in (True, False):
+        optimizer.zero_grad()
+        y = model(torch.ones(1, 4).npu())
+        assert y.dtype is torch.float16
+        backward(y.float().sum() * (1e9 if overflows and rank else 1), optimizer)
+        norm = optimizer.clip_optimizer_grad_norm_fused(1.0)
+        optimizer.step()
+        assert amp.last_step_skipped(optimizer) == overflows
+    assert norm.item() == pytest.approx(30**0.5)
+    for param in plain.parameters():
+        param.grad = torch.full_like(param, 30**-0.5)
+    oracle.step()
+    torch.testing.assert_close(model.weight.to_local(), plain.weight.chunk(2)[rank])
