@@ -46,6 +46,34 @@ class Stash:
         self.optimizer = weakref.ref(optimizer)
         holds_masters = setup.options.master_weights and not keeps_masters(optimizer)
         self._hooks = watch_loads(optimizer) if holds_masters else []
+        self.is_stepping = False
+        # A wrapper such as SAM may step its inner optimizer from any method.
+        for inner in () if self.gradients.policy.fused else _inner_optimizers(optimizer):
+            _guard(inner, self)
+
+    def run_step(
+        self, method: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Calls a stock `step`, unless the gradients have overflowed."""
+        if self.is_stepping:
+            return method(*args, **kwargs)
+        closure = args[0] if args else kwargs.pop("closure", None)
+
+        def inner(guarded: Any = None) -> Any:
+            with self.captives.watching(optimizer):
+                if guarded is None:
+                    self.captives.fill()
+                if guarded is None and len(args) < 2:
+                    return method(**kwargs)
+                evaluate = guarded and self.captives.filling_after(guarded)
+                return method(evaluate, *args[1:], **kwargs)
+
+        optimizer._opt_called = True  # To a scheduler, a skipped step is still a step.
+        try:
+            self.is_stepping = True
+            return stock_step(inner, closure, optimizer, self.gradients)
+        finally:
+            self.is_stepping = False
 
     def original(self, name: str) -> Callable[..., Any]:
         optimizer = self.optimizer()
@@ -57,6 +85,26 @@ class Stash:
         for name, method in self.replaced.items():
             vars(optimizer).pop(name)
             vars(optimizer).update({name: method} if method else {})
+
+
+def _inner_optimizers(wrapper: Optimizer) -> list[Optimizer]:
+    lists = {id(group["params"]) for group in wrapper.param_groups}
+    inners = [x for x in vars(wrapper).values() if isinstance(x, Optimizer) and not setup_of(x)]
+    return [x for x in inners if any(id(group["params"]) in lists for group in x.param_groups)]
+
+
+def _guard(inner: Optimizer, stash: Stash) -> None:
+    """After `amp.reset()` the guard passes every call on."""
+    original, reference = inner.step, weakref.ref(stash)
+
+    @functools.wraps(getattr(original, "__func__", original))
+    def guarded(self: Any, *args: Any, **kwargs: Any) -> Any:
+        stash = reference()
+        if stash is None:
+            return original(*args, **kwargs)
+        return stash.run_step(original, self, *args, **kwargs)
+
+    vars(inner)["step"] = types.MethodType(_torch.disable_dynamo(guarded), inner)
 
 
 def _policy(optimizer: Optimizer, setup: Setup) -> Policy:
@@ -224,20 +272,8 @@ def _posing_as(stash: Stash, method: Callable[..., Any]) -> Callable[..., Any]:
     return posing
 
 
-def step(stash: Stash, optimizer: Any, closure: Any = None, *args: Any, **kwargs: Any) -> Any:
-    optimizer._opt_called = True  # To a scheduler, a skipped step is still a step.
-
-    def inner(guarded: Any = None) -> Any:
-        captives = stash.captives
-        with captives.watching(optimizer):
-            if guarded is None:
-                captives.fill()
-            if guarded is None and not args:
-                return stash.original("step")(**kwargs)
-            evaluate = guarded and captives.filling_after(guarded)
-            return stash.original("step")(evaluate, *args, **kwargs)
-
-    return stock_step(inner, closure, optimizer, stash.gradients)
+def step(stash: Stash, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    return stash.run_step(stash.original("step"), optimizer, *args, **kwargs)
 
 
 def zero_grad(stash: Stash, optimizer: Any, set_to_none: bool | None = None) -> None:

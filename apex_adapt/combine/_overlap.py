@@ -32,7 +32,8 @@ def stop_overlapping() -> None:
 class GradHooks:
     """Calls `arrived(row)` whenever backward has added to `params[row].grad`.
 
-    It does not keep `arrived`'s object alive, and its hooks go when it does.
+    The call comes after those of the script's own hooks, which may edit the gradient. It does not
+    keep `arrived`'s object alive, and its hooks go when it does.
     """
 
     def __init__(self, params: Sequence[Tensor], arrived: Callable[[int], None]) -> None:
@@ -46,7 +47,17 @@ class GradHooks:
         # that could be a side stream, which a bucket's collective would not wait for.
         with torch.inference_mode(False), torch.enable_grad():
             self._nodes = [get_gradient_edge(x).node for x in params if x.requires_grad]
+        handles += [
+            node.register_prehook(partial(_move_last, handle))
+            for node, handle in zip(self._nodes, handles)
+        ]
         self.remove = weakref.finalize(self, _remove_all, handles)
+
+
+@_torch.disable_dynamo
+def _move_last(handle: RemovableHandle, _: object) -> None:
+    hooks: Any = handle.hooks_dict_ref()
+    hooks[handle.id] = hooks.pop(handle.id)
 
 
 @_torch.disable_dynamo

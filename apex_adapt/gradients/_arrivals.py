@@ -47,7 +47,8 @@ class Listener:
         self.tell = self.__call__ = partial(_tell, ref(self))
 
     def owners(self) -> list[Any]:
-        return [owner for reference in self.owner_refs if (owner := reference())]
+        """One may outlive its optimizer, until the garbage collector runs."""
+        return [x for reference in self.owner_refs if (x := reference()) and x._optimizer()]
 
 
 _listeners: WeakValueDictionary[int, Listener] = WeakValueDictionary()  # by the parameter's id

@@ -55,7 +55,7 @@ class Block:
     def cover(self, listener: _arrivals.Listener) -> None:
         """A gradient is about to arrive for a parameter that no open optimizer has."""
         weight = listener.weight()
-        if weight is not None and id(weight) not in self._stray_ids:
+        if weight is not None:
             self._open_strays([weight])
         owners = listener.owners()
         if owners and not any(owner.is_in_block for owner in owners):
@@ -66,7 +66,9 @@ class Block:
         scaler, inv_scale = self._scaler, None
         self._close(scaler.found_inf if self._checks else None, complete=True)
         if self._checks:
-            waits, loss, shared = delay_overflow_check or not self._sends, loss.detach(), []
+            # An enclosing block has yet to unscale by the present scale.
+            waits = delay_overflow_check or not self._sends or bool(self._others_of_its_scaler())
+            loss, shared = loss.detach(), []
             if has_peers():
                 shared = self._groups_for_guests()
             for gradients in self._opened:
@@ -106,7 +108,7 @@ class Block:
     def _open_strays(self, leaves: list[Tensor]) -> None:
         """Opens those of `leaves` that are parameters in no optimizer."""
         self._inputs += [leaf for leaf in leaves if not _is_parameter(leaf)]
-        weights = [leaf for leaf in leaves if _is_parameter(leaf) and _is_stray(leaf)]
+        weights = [leaf for leaf in leaves if _is_parameter(leaf) and self._lacks(leaf)]
         if weights:
             for _, gradients in live_gradients():  # A script may have just added them to a group.
                 if gradients.policy.device is not None:
@@ -123,6 +125,14 @@ class Block:
             if has_peers():  # A wrapper may average them.
                 store.carry(scale, None)
         store.begin_block(scale, is_whole=False)
+
+    def _lacks(self, param: Tensor) -> bool:
+        blocks = (self, *self._others_of_its_scaler())
+        return _is_stray(param) and not any(id(param) in block._stray_ids for block in blocks)
+
+    def _others_of_its_scaler(self) -> list[Block]:
+        blocks: list[Any] = [reference() for reference in _arrivals.open_blocks]
+        return [x for x in blocks if x and x is not self and x._scaler is self._scaler]
 
     def _close(self, found_inf: Tensor | None, complete: bool) -> None:
         _forget(self._reference)

@@ -223,6 +223,7 @@ class Gradients:
             store.end_backward()
             store.ledger.in_block = False
         self._has_unknown_scale, self._open = bool(self._open), []
+        self.reducer.end(complete=False)
 
     def note_plain_backward(self) -> None:
         """A backward pass outside any block is about to add to a gradient."""
@@ -425,7 +426,7 @@ class Gradients:
         return rows
 
     def _take_weights_back(self) -> None:
-        """From an offloaded optimizer that has them too, or for this one if it is offloaded."""
+        """An offloaded or sharded optimizer takes a gradient only if it had the weight last."""
         if not any(each.is_in_block for each in (self, *self._sharers)):
             self.store.enlist()
 

@@ -249,6 +249,8 @@ class FusedOptimizer(Optimizer):
         super().add_param_group(param_group)
         if hasattr(self, "_gradients"):
             self._gradients.admit_last_group()
+            if self._in_backward is not None:
+                self._gradients.refresh()  # The next backward pass must find the new hooks.
         if self.capturable:
             group = self.param_groups[-1]
             device = runtime().scalar_device(self.rule.op, home_device(group["params"]))

@@ -33,7 +33,8 @@ if TYPE_CHECKING:
 
 _GONE = (
     "step_in_backward has applied the gradients and freed them, so until optimizer.step() they "
-    "cannot be read, clipped or cleared. To clip, pass max_grad_norm= to step_in_backward."
+    "cannot be read, clipped, unscaled or cleared. To clip, pass max_grad_norm= to "
+    "step_in_backward. It does not work with a GradScaler."
 )
 _ACCUMULATES = (
     "step_in_backward cannot accumulate gradients, since an update needs their whole sum. Call "
@@ -210,7 +211,8 @@ class Stepper(Reducer):
 
     def after_step(self) -> None:
         if self.has_stepped:
-            self._buckets = {rows: self._buckets[rows] for rows in self._done}
+            done = set(self._done)
+            self._buckets = {rows: x for rows, x in self._buckets.items() if rows in done}
             self._optimizer._keep_plans(self._buckets)
         self._reset()
         if self._trainable != attributes(self._store.weights, "requires_grad"):
@@ -220,6 +222,7 @@ class Stepper(Reducer):
         was_whole = self.has_stepped and not self._is_running
         if self._opening is None:
             self._reset()
+            self._store.zero(set_to_none=True)  # Backward must find no gradient to add to.
         if was_whole:
             raise RuntimeError(_GONE)
 
@@ -244,6 +247,8 @@ class Stepper(Reducer):
 
     def _start(self) -> None:
         policy = self._optimizer._gradients.policy
+        if self._optimizer._optimizer_step_pre_hooks:
+            refuse("a step pre-hook, which would run after the update", "Call it before backward.")
         self._options, self._norm = self._optimizer._options(), None
         self._used_options = _as_numbers(self._options)
         self._found_inf = no_overflow(policy.device) if policy.checks and policy.device else None

@@ -11,6 +11,7 @@ from ..combine._overlap import BackwardEnd, GradHooks
 from ..gradients._reducer import INTERRUPTED, Opening, Reducer, Reduction, Sends
 from ..gradients._rows import Rows
 from ..gradients._store import GradStore
+from ..weights._weight import make_weight
 from ._shards import Sharding, Shards
 from ._torch_ddp import wrappers_of
 
@@ -116,6 +117,8 @@ class Exchange(Reducer):
             self.shards.abandon()
 
     def _arrive(self, row: int) -> None:
+        if make_weight(self.shards.weights[row]).ledger is not self._store.ledger:
+            return  # Another optimizer has had the weight since.
         if self.is_greedy and not self.syncs:
             self.sharding.buffer.take_grad(self.shards.weights[row])
         if self._block_sends is None and self.syncs:

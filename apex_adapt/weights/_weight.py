@@ -112,7 +112,11 @@ class Gradient:
         ledger = self.ledger
         if ledger.refusal and not ledger.in_block:
             raise RuntimeError(ledger.refusal)
-        if ledger.twins and (value is None or weight._grad is None or not ledger.in_block):
+        # In a block or a hook of backward, the value replaces what `get` gave: the slot's part.
+        is_for_slot = ledger.in_block or (
+            weight._grad is not None and _torch.current_graph_task_id() >= 0
+        )
+        if ledger.twins and (value is None or weight._grad is None or not is_for_slot):
             set_grad(ledger.twin_of(weight), None if value is None else value.cpu())
             value = None
         if value is None:
@@ -120,8 +124,8 @@ class Gradient:
                 store.forget_in_block(weight)
             ledger.take(weight)
             self._grad = weight._grad = None
-        elif ledger.in_block or (weight._grad is not None and _torch.current_graph_task_id() >= 0):
-            weight._grad = value  # It replaces what `get` gave.
+        elif is_for_slot:
+            weight._grad = value
         else:
             self._settle(weight)
             if self.dtype is None:
@@ -165,7 +169,7 @@ _gradients: dict[int, Gradient] = {}  # by the weight's id
 
 
 widened: dict[Gradient, tuple[weakref.ref[Tensor], int, int]] = {}
-"""For each 16-bit tensor that was assigned to a `.grad`: it, its version then, and the copy's id."""
+"""For each 16-bit tensor that was assigned to a `.grad`: it, its version, and the copy's id."""
 
 
 def require_unwritten_originals() -> None:
