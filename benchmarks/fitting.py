@@ -6,6 +6,7 @@ import gc
 from contextlib import nullcontext
 from importlib import import_module
 from typing import Any, Callable, Iterator, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 import apex_adapt
 from apex_adapt import amp, layers, optimizers
 from apex_adapt.amp import _widen
+from apex_adapt.optimizers import _offload
 
 from .results import Row
 
@@ -138,10 +140,10 @@ class _Copies(TorchDispatchMode):
 
 
 def fitting_offloaded() -> Iterator[Row]:
-    """The same with checkpointing and `offload=True`, on an accelerator or a simulated one.
+    """The same with checkpointing and `offload=True`.
 
-    The device's peak is its allocator's. The host's is the bytes of the weights' twins, their
-    gradients and their state as the step begins.
+    Counted and scaled in the same way. The device's peak is its allocator's. The host's is the
+    bytes of the weights' twins, their gradients and their state as the step begins.
     """
     device: Any = getattr(torch, apex_adapt.device().type)
     step, copies, on_host = _trainer(Way(checkpoints=True, offload=True)), _Copies(), []
@@ -151,10 +153,12 @@ def fitting_offloaded() -> Iterator[Row]:
         state = [x for entry in optimizer.state.values() for x in entry.values()]
         on_host.append(sum(x.nbytes for x in [*own.weights, *own.read()[0].tensors, *state]))
 
-    step(2)
-    device.reset_peak_memory_stats()
-    with copies, register_optimizer_step_pre_hook(count):
-        step(_TOKENS)
+    # This scratch memory has a fixed size, which must be scaled as the model is.
+    with patch.object(_offload, "_CHECKED_AT_ONCE", _offload._CHECKED_AT_ONCE // 64):
+        step(2)
+        device.reset_peak_memory_stats()
+        with copies, register_optimizer_step_pre_hook(count):
+            step(_TOKENS)
     figures = {
         "Device (GB)": device.max_memory_allocated() * _GB,
         "Host (GB)": on_host[0] * _GB,

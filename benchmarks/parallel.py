@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import argparse
 from itertools import product
-from typing import Any, Callable, Iterator, Mapping
+from typing import Callable, Iterator, Mapping
 
 import torch
 import torch.distributed as dist
@@ -22,7 +22,6 @@ from apex_adapt._bench.timing import interleave, timed
 from .results import Row, record
 
 LAYERS, WIDTH, BATCH = 16, 1024, 4
-_BOTH: dict[str, Any] = {"combine_ddp": True, "defer_unscale": True}
 
 
 class Tables(nn.Module):
@@ -96,7 +95,6 @@ def averaging() -> Iterator[Row]:
             "Stock": iteration(Stock(network(), "O1"), wrap=True),
             "torch's DDP": iteration(Ours(network(), level), wrap=True),
             "combine_ddp": iteration(Ours(network(), level, combine_ddp=True), wrap=False),
-            "And defer_unscale": iteration(Ours(network(), level, **_BOTH), wrap=False),
         }
         yield compare(f"{name}, {level}", iterations)
         del iterations

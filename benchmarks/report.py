@@ -15,17 +15,16 @@ ROOT = Path(__file__).parent.parent
 PAGE, README = ROOT / "docs/performance.md", ROOT / "README.md"
 
 SECTIONS = {
-    "Whole steps": """whole_step whole_step_bf16 whole_step_small_vocabulary whole_step_billion
-        real_model against_fp32 forward_cost trainers long_run""",
-    "The update": "large gpt2 small step billion python_calls scaling",
-    "Narrow state": "narrow storage_peer storage_memory",
+    "Whole steps": """smollm2 smollm2_lora whole_step whole_step_bf16 whole_step_billion host_bound
+        forward_cost""",
+    "Memory": "fitting fitting_offloaded trl_lora_activations",
+    "The update": "large gpt2 small python_calls",
+    "Narrow state": "narrow storage_peer",
     "Loss curves": "storage_loss storage_fine_tune muon_loss",
-    "Optimizers": "rules_large rules_small rules_memory muon weight_ema",
-    "Layers": """head_loss log_probs experts layers_compiled layers layer_calls
-        cross_entropy_memory contrib_kernels
-        compositions""",
+    "Optimizers": "rules_large muon",
+    "Layers": "head_loss log_probs experts layers_compiled layers",
     "Many devices": "averaging sharding tensor_parallel",
-    "Other tools": "overhead large_report dropin zoo_names",
+    "Other tools": "overhead dropin zoo_names",
 }
 PLOTS = {
     "Whole steps": "![The time and the memory of a whole step](whole_step.png)",
@@ -39,7 +38,7 @@ INTRODUCTION = """\
 
 `apex-adapt bench` times the update on your own machine. `python -m benchmarks NAME` repeats a table
 of this page, and needs `pip install ".[benchmarks]"`. Some also need
-`pip install --no-deps -r benchmarks/peers.txt`.
+`pip install --no-deps -r benchmarks/peers.txt`. Its `--help` lists many more.
 
 Unless a table says otherwise, the contenders take turns in one run, on an idle machine with the
 default allocator, and each time is a median. A column that is marked (x) is a speed, as a multiple
@@ -47,7 +46,7 @@ of the peer's. One that is marked (x ours) is the peer's time, as a multiple of 
 virtual machine on a shared host, so its times vary by up to a half between runs, and its ratios by
 a tenth or two.
 
-The H100's figures are those of version 0.1, since today's code has not run on a GPU. No NPU has
+The H100's and the EPYC's figures are those of version 0.1, and today's code has not run on a GPU. No NPU has
 been timed, so [its page](ascend.md#a-step) counts launches and syncs instead.
 """
 
@@ -75,7 +74,7 @@ def page() -> str:
 
 
 def _described(name: str, run: Run, device: str) -> Iterator[str]:
-    yield f"### {run['title']}" + ("" if device == "cpu" else f", on an {run['machine']['device']}")
+    yield f"### {run['title']}" + ("" if device == "cpu" else f", on {_machine(run).split(',')[0]}")
     if run["method"]:
         yield run["method"]
     columns = list(dict.fromkeys(column for row in run["rows"] for column in row["figures"]))
@@ -86,6 +85,8 @@ def _described(name: str, run: Run, device: str) -> Iterator[str]:
 
 def _machine(run: Run) -> str:
     machine = run["machine"]
+    if machine.get("simulated"):
+        return f"a simulated device, with torch {machine['torch']}"
     if "threads" not in machine or "isa=" not in machine["device"]:
         return f"an {machine['device']}, with torch {machine['torch']}"
     threads = f"{machine['threads']} thread" + "s" * (machine["threads"] > 1)
@@ -99,24 +100,28 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
 
 
 def headline() -> str:
-    """The whole step in fp32 and in bf16, each beside stock PyTorch in that precision."""
-    fp32, bf16 = figures_of("whole_step"), figures_of("whole_step_bf16")
-    chosen = {
-        "fp32, with `fuse_layers` and `FusedAdam`": fp32["apex-adapt"],
-        "fp32, stock PyTorch under `torch.compile`": fp32["torch.compile"],
-        "bf16, as in the example, against autocast": bf16['apex-adapt, O2 and storage="8bit"'],
-    }
-    rows = []
-    for case, figures in chosen.items():
+    """A published model's speed, and a large one's memory, each beside stock PyTorch's."""
+    speeds = []
+    for case, name in {"The whole model": "smollm2", "LoRA": "smollm2_lora"}.items():
+        figures = figures_of(name)["apex-adapt"]
         speed, memory = figures["Speed (times stock's)"], figures["Memory (% of stock's)"]
-        rows.append([case, f"{speed:.2f}x", f"{memory:.0f}%"])
-    header = ["A whole training step", "Speed, against eager PyTorch", "Its memory, likewise"]
-    conditions = (
-        "The model is a Llama of 4 layers and width 256, with a vocabulary of 49,152, on 4 x 512\n"
-        "tokens. Memory is the peak above the weights. These are a CPU's figures:\n"
-        f"{_machine(load('whole_step'))}."
-    )
-    return f"\n{_table(header, rows)}\n\n{conditions}\n\n"
+        speeds.append([case, f"{speed:.2f}x", f"{memory:.0f}%"])
+    peaks = [[case, x["Stock (GB)"], x["Ours (GB)"]] for case, x in figures_of("fitting").items()]
+    offloaded = load("fitting_offloaded", "npu")["rows"][0]["figures"]
+    ours = f"{offloaded['Device (GB)']:.1f}, and {offloaded['Host (GB)']:.1f} on the host"
+    peaks.append(["With offload=True in its place", peaks[-1][1], ours])
+    parts = [
+        _table(["Llama-3-8B on 4,096 tokens", "Stock peak (GB)", "Ours (GB)"], peaks),
+        "These are counted at torch's allocator on a model of an eighth of each size, and scaled\n"
+        "up. Ours is set up as in the example.",
+        _table(
+            ["SmolLM2-135M on 1,024 tokens", "Speed, against eager", "Memory, likewise"], speeds
+        ),
+        "These are whole steps in fp32, with `fuse_layers` and `FusedAdam`. Memory is the peak\n"
+        "above the weights. They are timed on a CPU, where a step is nearly all matmuls:\n"
+        f"{_machine(load('smollm2'))}.",
+    ]
+    return "\n" + "\n\n".join(parts) + "\n\n"
 
 
 def readme() -> str:

@@ -10,6 +10,7 @@ import inspect
 import json
 import platform
 import re
+import sys
 from pathlib import Path
 from typing import Any, Callable, Iterable, Sequence
 
@@ -35,6 +36,7 @@ def machine() -> dict[str, Any]:
         "processor": processor[1] if processor else platform.machine(),
         "threads": torch.get_num_threads(),
         "torch": torch.__version__,
+        "simulated": any(name.startswith("tests.backends.") for name in sys.modules),
     }
 
 

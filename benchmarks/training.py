@@ -31,7 +31,7 @@ class Shape(NamedTuple):
     batch: tuple[int, int]
 
 
-# The shape of the headline figures.
+SMOLLM2 = Shape(49152, 576, 1536, 30, 9, (1, 1024))  # that of the published SmolLM2-135M
 LARGE_VOCABULARY = Shape(49152, 256, 768, 4, 4, (4, 512))
 
 Step = Callable[[Tensor], Tensor]  # trains on a batch of tokens, and returns the loss

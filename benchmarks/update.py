@@ -17,6 +17,7 @@ from apex_adapt._bench.timing import Trial, interleave, timed
 from apex_adapt._bench.update import (
     DISTILGPT2,
     SMALL_TENSORS,
+    VARIANTS,
     gpt2_shapes,
     parameters,
     update_trial,
@@ -58,11 +59,14 @@ def python_calls() -> Iterator[Row]:
     on GPT-2's 148 tensors, from `sys.setprofile`. A generator counts each time that it resumes.
     """
     for level in ("O1", "O2"):
-        ours = Ours(parameters(gpt2_shapes(layers=12, width=4)), level)
-        trial = update_trial(ours)
-        for _ in range(3):
-            trial()
-        yield Row(level, {"Calls": _calls_in(trial)})
+        calls = {}
+        for variant in ("Default", "combine_grad"):
+            model = parameters(gpt2_shapes(layers=12, width=4))
+            trial = update_trial(Ours(model, level, **VARIANTS[variant]))
+            for _ in range(3):
+                trial()
+            calls[variant] = _calls_in(trial)
+        yield Row(level, calls)
 
 
 def _calls_in(action: Callable[[], object]) -> int:

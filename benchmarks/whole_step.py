@@ -18,6 +18,7 @@ from apex_adapt._bench.timing import interleave, timed
 from .results import Row
 from .training import (
     LARGE_VOCABULARY,
+    SMOLLM2,
     Recipe,
     Result,
     Shape,
@@ -29,7 +30,6 @@ from .training import (
 )
 
 SMALL_VOCABULARY = Shape(8192, 512, 1536, 4, 8, (2, 512))
-SMOLLM2 = Shape(49152, 576, 1536, 30, 9, (1, 1024))
 NARROW = Shape(64, 32, 96, 32, 4, (1, 4))
 BILLION = Shape(49152, 2048, 8192, 12, 32, (4, 2048))
 
@@ -95,7 +95,7 @@ def _in_fp32(shape: Shape) -> Iterator[Row]:
 
 
 def whole_step() -> Iterator[Row]:
-    """A whole training step of a Llama, in fp32.
+    """The best case: a Llama whose head is three quarters of its work, in fp32.
 
     Forward, backward, clip and AdamW of transformers' Llama with a vocabulary of 49,152, width 256,
     an MLP of 768 and 4 layers, on 4 x 512 tokens. Stock is eager, with `AdamW(fused=True)`.

@@ -58,7 +58,8 @@ def llama(shape: training.Shape) -> TinyLlama:
     return TinyLlama(shape.vocabulary, shape.width, shape.hidden, shape.layers, shape.heads)
 
 
-def compare(shape: training.Shape = training.LARGE_VOCABULARY) -> None:
+def compare() -> None:
+    shape = training.SMOLLM2._replace(batch=(1, 512))
     # Many CPUs cannot multiply bf16 matrices, and stock PyTorch is then at its best in fp32.
     autocast = apex_adapt.device().type != "cpu"
     precision = "bf16 autocast" if autocast else "fp32"
@@ -68,11 +69,10 @@ def compare(shape: training.Shape = training.LARGE_VOCABULARY) -> None:
         "apex-adapt, bf16 and 8-bit state": training.ours_compact,
     }
     print(
-        f"\nA whole step of a {shape.layers}-layer Llama with {shape.vocabulary:,} classes, "
-        f"on {shape.batch[0]} x {shape.batch[1]} tokens:",
+        f"\nA whole step of a Llama with SmolLM2-135M's widths and depth, on {shape.batch[1]} tokens:",
         flush=True,
     )
-    results = training.compare(llama, shape, recipes, rounds=3)
+    results = training.compare(llama, shape, recipes, rounds=2)
     print(f"{'':34}{'time':>10}{'memory above weights':>23}{'loss':>9}")
     for name, result in results.items():
         milliseconds = result.seconds * 1e3
@@ -89,7 +89,8 @@ def compare(shape: training.Shape = training.LARGE_VOCABULARY) -> None:
         "    layers.fuse_layers(model, loss=True)\n"
         "    optimizer = optimizers.FusedAdam(model.parameters())\n"
         f"Here that gave {gain(ours)}.\n"
-        f'With O2 in bf16 and storage="8bit" too, it gave {gain(compact)}.'
+        f'With O2 in bf16 and storage="8bit" too, it gave {gain(compact)}.\n'
+        "docs/memory.md says how to fit a model of 8 billion parameters on one card."
     )
 
 

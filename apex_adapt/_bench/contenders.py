@@ -19,9 +19,14 @@ Backward = Callable[[Tensor], None]
 
 class Ours:
     def __init__(
-        self, model: nn.Module, opt_level: str, storage: str = "fp32", **options: Any
+        self,
+        model: nn.Module,
+        opt_level: str,
+        storage: str = "fp32",
+        clips_with_torch: bool = False,
+        **options: Any,
     ) -> None:
-        self.model = model
+        self.model, self._clips_with_torch = model, clips_with_torch
         self.optimizer = optimizers.FusedAdam(
             model.parameters(), storage=storage, **HYPERPARAMETERS
         )
@@ -40,7 +45,10 @@ class Ours:
     def update(self, loss: Tensor, backward: Backward = Tensor.backward) -> None:
         with amp.scale_loss(loss, self.optimizer) as scaled:
             backward(scaled)
-        self.optimizer.clip_optimizer_grad_norm_fused(MAX_NORM)
+        if self._clips_with_torch:
+            nn.utils.clip_grad_norm_(self.model.parameters(), MAX_NORM)
+        else:
+            self.optimizer.clip_optimizer_grad_norm_fused(MAX_NORM)
         self.optimizer.step()
         self.optimizer.zero_grad()
 

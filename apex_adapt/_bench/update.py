@@ -18,7 +18,7 @@ Shapes = Sequence[Sequence[int]]
 VARIANTS: dict[str, dict[str, Any]] = {
     "Default": {},
     "combine_grad": {"combine_grad": True},
-    "defer_unscale": {"defer_unscale": True},
+    "With torch's clip": {"clips_with_torch": True},
 }
 
 
@@ -48,7 +48,7 @@ def update_trial(contender: Ours | Stock) -> Trial:
     def backward(_: Tensor) -> None:
         nonlocal start
         for param, template in zip(params, templates):
-            param.grad = template.clone() if param.grad is None else param.grad.add_(template)
+            param._grad = template.clone() if param._grad is None else param._grad.add_(template)
         start = now()
 
     def trial() -> float:
@@ -73,7 +73,8 @@ def large() -> Iterator[Row]:
 
     Unscale, clip, AdamW and `zero_grad` for 82M parameters, in fp16. Stock is `GradScaler`,
     `clip_grad_norm_` and `AdamW(fused=True)`; at O2 it has fp32 master copies with preallocated
-    gradients and `_foreach_copy_`. The update is bound by memory, so the ratios follow the bytes.
+    gradients and `_foreach_copy_`. Ours has the fused clip, or in the last column `clip_grad_norm_`
+    on the model's parameters. The update is bound by memory, so the ratios follow the bytes.
     """
     return against_stock(DISTILGPT2, rounds=15)
 
@@ -115,7 +116,10 @@ def _bytes_per_parameter(contender: Ours | Stock) -> float:
     def count(*_: object) -> None:
         params = [*weights, *(x for group in optimizer.param_groups for x in group["params"])]
         state = [x for entry in optimizer.state.values() for x in entry.values()]
-        tensors = [*params, *(x.grad for x in params if x.grad is not None), *state]
+        # To read `.grad` would make an fp32 copy of a gradient that is still to be unscaled.
+        gradients = getattr(optimizer, "_gradients", None)
+        grads = gradients.own.read()[0].tensors if gradients else [x._grad for x in params]
+        tensors = [*params, *grads, *state]
         held.update((x.data_ptr(), x.nbytes) for x in tensors)
 
     with optimizer.register_step_pre_hook(count):

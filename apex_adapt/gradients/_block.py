@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import threading
 import weakref
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..combine._ranks import Group, has_peers
@@ -34,6 +36,7 @@ class Block:
         self._strays: list[GradStore] = []
         self._stray_ids: set[int] = set()
         self._inputs: list[Tensor] = []
+        self._graphs: list[bool] = []  # `create_graph` of each backward pass
         self._reference = weakref.ref(self, _forget)
 
     def open(self, loss: Tensor) -> Tensor:
@@ -50,7 +53,10 @@ class Block:
             self._open(gradients, overlap=len(self._members) == 1)
         if others:
             self._open_strays(others)
-        return self._scaler.apply(loss)
+        scaled = self._scaler.apply(loss)
+        if scaled.grad_fn is not None:
+            scaled.grad_fn.register_prehook(partial(_note_graph, self._graphs))
+        return scaled
 
     def cover(self, listener: _arrivals.Listener) -> None:
         """A gradient is about to arrive for a parameter that no open optimizer has."""
@@ -142,7 +148,7 @@ class Block:
         for gradients in opened:
             gradients.end_backward(complete)
         for gradients in opened:
-            gradients.close_block(found_inf)
+            gradients.close_block(found_inf, any(self._graphs))
         if self._strays:
             self._close_strays(found_inf)
         if self._inputs and not self._scaler.is_one:
@@ -164,6 +170,10 @@ class Block:
         if not any(each.policy.device is not None for each in unlisted):
             return []
         return [group for each in self._members for group in each.reducer.replicas()]
+
+
+def _note_graph(graphs: list[bool], _: object) -> None:
+    graphs.append(torch.is_grad_enabled())
 
 
 def _is_parameter(leaf: Tensor) -> bool:

@@ -188,11 +188,11 @@ class Gradients:
         for store in self._open:
             store.end_backward()
 
-    def close_block(self, found_inf: Tensor | None) -> None:
+    def close_block(self, found_inf: Tensor | None, has_graph: bool = False) -> None:
         scaler, policy = self._scaler, self.policy
         assert scaler is not None
         inv_scale = None if scaler.is_one else scaler.inv_scale
-        hides = policy.fused and not self._sharers
+        hides = policy.fused and not (self._sharers or has_graph)
         for store in self._open:
             store.close(inv_scale, found_inf, policy.defers, hides and store is self.own)
         for other in self._sharers or ():

@@ -23,8 +23,6 @@ from ._narrow_sums import NarrowSums
 from ._reader import SLOT, GradReader, zero_grads
 from ._views import CombineOptions, FlatGrads
 
-_GRAPH = "requires_grad"
-
 
 class GradStore:
     """The gradients of `weights`.
@@ -163,7 +161,7 @@ class GradStore:
         if self._is_whole_in_block or is_before_backward:
             self._narrow.add(weight)
             row = self.ledger.rows[id(weight)]
-            if self._dtypes[row]:
+            if self._dtypes[row] and self.sums.holders[row]._grad is not None:
                 self.carry(self._scale, None, [row])
 
     def add_to_narrow_sum(self, weight: Tensor) -> None:
@@ -191,7 +189,7 @@ class GradStore:
         ledger, flat = self.ledger, self.flat
         hides &= self.may_defer and not (self._is_shown or (flat and flat.was_shown))
         grads, self._is_shown = self.slots.read(is_fresh=True), False
-        hides &= not (grads.survey.has_opaque or any(_walk.attributes(grads.tensors, _GRAPH)))
+        hides &= not grads.survey.has_opaque
         self._defers_sums = not defers
         for views in flat.kept if flat else ():
             if (hides and defers) or (flat and views is not flat.sums):  # or the unscale gathers
@@ -253,10 +251,11 @@ class GradStore:
         ledger = self.ledger
         self._narrow.clear()
         if set_to_none:
+            if ledger.deferred is None:  # or else they are all there
+                self.slots.drop()
+                self._wide_records.drop()
             ledger.deferred = ledger.factor = ledger.norms = None
             self._is_shown = False
-            self.slots.drop()
-            self._wide_records.drop()
         elif ledger.deferred is not None:
             zero_grads(ledger.deferred.tensors)
             ledger.factor = ledger.norms = None
@@ -279,7 +278,7 @@ class GradStore:
 
     def _take_differentiable(self, grads: Column) -> dict[int, Tensor]:
         """Removes what `create_graph=True` has left in the slots. Our kernels record no graph."""
-        flags = _walk.attributes(grads.tensors, _GRAPH)
+        flags = _walk.attributes(grads.tensors, "requires_grad")
         taken = dict(compress(enumerate(grads.tensors), flags)) if any(flags) else {}
         for row in taken:
             self.weights[row]._grad = None
