@@ -69,7 +69,7 @@ def compare() -> None:
         "apex-adapt, bf16 and 8-bit state": training.ours_compact,
     }
     print(
-        f"\nA whole step of a Llama with SmolLM2-135M's widths and depth, on {shape.batch[1]} tokens:",
+        f"\nA step of a Llama with SmolLM2-135M's widths and depth, on {shape.batch[1]} tokens:",
         flush=True,
     )
     results = training.compare(llama, shape, recipes, rounds=2)

@@ -55,8 +55,6 @@ class Stash:
         self, method: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any
     ) -> Any:
         """Calls a stock `step`, unless the gradients have overflowed."""
-        if self.is_stepping:
-            return method(*args, **kwargs)
         closure = args[0] if args else kwargs.pop("closure", None)
 
         def inner(guarded: Any = None) -> Any:
@@ -69,11 +67,7 @@ class Stash:
                 return method(evaluate, *args[1:], **kwargs)
 
         optimizer._opt_called = True  # To a scheduler, a skipped step is still a step.
-        try:
-            self.is_stepping = True
-            return stock_step(inner, closure, optimizer, self.gradients)
-        finally:
-            self.is_stepping = False
+        return stock_step(inner, closure, optimizer, self.gradients)
 
     def original(self, name: str) -> Callable[..., Any]:
         optimizer = self.optimizer()
@@ -100,7 +94,7 @@ def _guard(inner: Optimizer, stash: Stash) -> None:
     @functools.wraps(getattr(original, "__func__", original))
     def guarded(self: Any, *args: Any, **kwargs: Any) -> Any:
         stash = reference()
-        if stash is None:
+        if stash is None or stash.is_stepping:
             return original(*args, **kwargs)
         return stash.run_step(original, self, *args, **kwargs)
 
@@ -273,7 +267,11 @@ def _posing_as(stash: Stash, method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def step(stash: Stash, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    return stash.run_step(stash.original("step"), optimizer, *args, **kwargs)
+    try:
+        stash.is_stepping = True
+        return stash.run_step(stash.original("step"), optimizer, *args, **kwargs)
+    finally:
+        stash.is_stepping = False
 
 
 def zero_grad(stash: Stash, optimizer: Any, set_to_none: bool | None = None) -> None:

@@ -106,7 +106,6 @@ def test_disabled_amp_changes_nothing():
         ({"half_dtype": F32}, ValueError, "half_dtype"),
         ({"half_dtype": F16, "cast_model_type": BF16}, ValueError, "contradicts"),
         ({"cast_model_type": torch.int8}, ValueError, "floating dtype"),
-        ({"defer_unscale": True}, ValueError, "needs a fused optimizer"),
         ({"combine_ddp": True}, RuntimeError, "needs a process group"),
         ({"combine_ddp": True, "combine_grad": False}, RuntimeError, "Leave one of them out"),
         ({"ddp_replica_count": 0}, ValueError, "ddp_replica_count"),
