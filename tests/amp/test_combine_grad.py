@@ -5,6 +5,7 @@ import torch
 
 from apex_adapt import amp
 from apex_adapt.combine import combine_npu, is_combined_tensor_valid
+from apex_adapt.dispatch._runtime import runtime
 from tests.training import (
     OPTIMIZERS,
     Twins,
@@ -43,15 +44,20 @@ def buffers_by_dtype(params):
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("opt_level", ["O0", "O1", "O2", "O3"])
-def test_results_are_the_same_bit_for_bit(opt_level, name):
+@pytest.mark.parametrize("max_norm", [None, 0.3])
+def test_results_are_the_same_bit_for_bit(opt_level, name, max_norm):
     results = []
     for combine_grad in (False, True):
         model = mlp()
         optimizer = build(name, model.parameters())
         initialize(model, optimizer, opt_level=opt_level, combine_grad=combine_grad)
-        train(model, optimizer, range(6), max_norm=0.3)
+        train(model, optimizer, range(6), max_norm=max_norm)
         results.append(snapshot(model, optimizer))
-    assert_identical(*results)
+    if max_norm and opt_level == "O2" and runtime().profile.combine["persistent"]:
+        # The norm is taken over one fp32 buffer, and otherwise over each dtype in turn.
+        torch.testing.assert_close(*results, rtol=1e-5, atol=1e-7)
+    else:
+        assert_identical(*results)
     assert buffers_by_dtype(amp.master_params(after_backward(opt_level, name)[1])) == [1]
 
 
