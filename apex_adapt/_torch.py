@@ -90,6 +90,7 @@ DisableAutocast = private._C._DisableAutocast
 DisableFuncTorch = private._C._DisableFuncTorch
 DisableTorchFunction = private._C.DisableTorchFunction
 DisableTorchFunctionSubclass = private._C.DisableTorchFunctionSubclass
+TensorGuards = _untyped._C._dynamo.guards.TensorGuards
 TorchDispatchMode = private.utils._python_dispatch.TorchDispatchMode
 are_functorch_transforms_active = private._C._are_functorch_transforms_active
 disable_dispatch_modes = private.utils._python_dispatch._disable_current_modes
@@ -209,6 +210,7 @@ ATTRIBUTES = {
     ),
     "DTensor": ("_local_tensor",),
     "autograd.Node": ("_input_metadata", "_saved_approximate", "_saved_self", "_sequence_nr"),
+    "autograd.Function": ("_backward_cls",),
     "OpOverload": ("_schema",),
     "Library": ("_destroy",),
     "Module": (
