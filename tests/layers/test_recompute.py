@@ -142,12 +142,22 @@ def with_other_data(y):
     return y
 
 
+def scaled_through_data(y, alias=lambda y: y):
+    alias(y).data.mul_(2)
+    return y
+
+
 @pytest.mark.parametrize(
     "between",
     [
         lambda y: y.mul_(2),
         scaled_without_grad,
         with_other_data,
+        lambda y: with_other_data(y).double().float(),
+        lambda y: with_other_data(y.double().float()),
+        scaled_through_data,
+        partial(scaled_through_data, alias=lambda y: y.detach()[3]),
+        lambda y: scaled_through_data(y.double()).float(),
         lambda y: scaled_without_grad(y).double().float(),
         lambda y: scaled_without_grad(y.double().float()),
         lambda y: y.bfloat16().float(),
@@ -159,6 +169,33 @@ def with_other_data(y):
 def test_what_the_model_does_to_a_result_is_not_lost(between, norm):
     x = torch.randn(TOKENS, WIDTH)
     assert_identical(*(gradients(model(x), model) for model in twins(Chain(between, norm))))
+
+
+def test_a_write_through_data_to_a_gates_result_is_not_lost():
+    def outcome(model):
+        model.mlp.down.register_forward_pre_hook(lambda _, args: scaled_through_data(*args))
+        amp.reset()  # It undoes every patch to torch.
+        return gradients(model(x), model)
+
+    x = torch.randn(TOKENS, WIDTH)
+    assert_identical(*map(outcome, twins(Chain())))
+
+
+def test_data_is_torchs_own_to_subclasses_and_to_the_compiler_while_it_is_watched():
+    class Noting(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            return func
+
+    def doubled(x):
+        y = x + 1
+        y.data.mul_(2)
+        return y + x.data
+
+    x = torch.randn(TOKENS, WIDTH)
+    twins(Chain())[0](x)
+    assert x.as_subclass(Noting).data == vars(torch.Tensor.__base__)["data"].__get__
+    assert_identical(torch.compile(doubled, backend="eager", fullgraph=True)(x), doubled(x))
 
 
 @pytest.mark.parametrize("where", ["norm", "mlp"])

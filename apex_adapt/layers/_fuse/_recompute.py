@@ -22,6 +22,7 @@ from torch.nn import functional as F
 from .._arguments import is_transformed
 from .._gated import gated
 from .._norm import norm
+from ._data_uses import data_uses
 
 # Under so many elements, the host would spend more time than the memory is worth.
 _LEAST_ON_A_CPU, _LEAST_ELSEWHERE = 2**14, 2**22
@@ -42,8 +43,12 @@ _PRODUCTS = {
 }
 
 
+def is_small(y: Tensor) -> bool:
+    return y.numel() < (_LEAST_ON_A_CPU if y.is_cpu else _LEAST_ELSEWHERE)
+
+
 def is_worth_freeing(y: Any) -> bool:
-    if type(y) is not Tensor or y.numel() < (_LEAST_ON_A_CPU if y.is_cpu else _LEAST_ELSEWHERE):
+    if type(y) is not Tensor or is_small(y):
         return False
     is_plain = y.grad_fn is not None and y.is_contiguous() and not is_transformed(y)
     return is_plain and not _has_saved_tensor_hooks()
@@ -119,10 +124,12 @@ class _Result:
         self._address, self._device = y.data_ptr(), y.device
         self._recipe: Callable[[], _Recipe | None] = lambda: None
         self._witness = y.detach()  # It shares y's count of writes, without y's memory.
-        self._witness.data = y.new_empty(0)
+        Tensor.data.__set__(self._witness, y.new_empty(0))  # type: ignore[attr-defined]
+        self._data_uses = data_uses()
 
     def is_unchanged(self) -> bool:
-        return not self._witness._version
+        """Any use of `.data` since may have been one of the result, or of a view or a cast."""
+        return not self._witness._version and data_uses() == self._data_uses
 
     def recipe(self, node: Any) -> _Recipe:
         """One for all the products that saved the result."""
