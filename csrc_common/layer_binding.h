@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "csrc_common/call.h"
@@ -20,6 +21,13 @@ namespace py = pybind11;
 // The tensors are valid, but no kernel takes their kind. Python sends the call to `reference`.
 struct Unsupported : std::runtime_error {
   using runtime_error::runtime_error;
+};
+
+// Scratch memory that the caller has at hand, which is quicker than asking torch. Its count is a
+// multiple of 16.
+struct Lent {
+  float* first = nullptr;
+  int64_t count = 0;
 };
 
 // The names and the types, as a schema spells them, of an op's arguments and then of its results.
@@ -35,6 +43,8 @@ class Signature {
     for (const Names& names : {arguments, results}) {
       for (const auto& [name, type] : names) parameters_.push_back({name, kind_of(type)});
     }
+    require(parameters_.size() <= kMostParameters, "an op may have %zu arguments and results",
+            kMostParameters);
     tensor_type_ = torch.attr("Tensor");
     if (py::hasattr(tensor_type_, "__dlpack_c_exchange_api__")) {
       const py::object found = tensor_type_.attr("__dlpack_c_exchange_api__");
@@ -43,23 +53,26 @@ class Signature {
     }
   }
 
-  void run(const LayerKernel& kernel, Place place, const py::tuple& values) const {
+  void run(const LayerKernel& kernel, Place place, const py::tuple& values, Lent lent = {}) const {
     require(values.size() == parameters_.size(), "%s takes %zu arguments and results, not %zu",
             kernel.op, parameters_.size(), values.size());
     First first{PyTuple_GET_ITEM(values.ptr(), 0)};
-    std::vector<Argument> arguments(values.size());
-    for (size_t i = 0; i < arguments.size(); ++i) {
+    Argument arguments[kMostParameters];  // So large a block would be malloc's slowest kind.
+    for (size_t i = 0; i < values.size(); ++i) {
+      arguments[i] = {};
       const py::handle value = PyTuple_GET_ITEM(values.ptr(), i);
       read(parameters_[i], value, first, arguments[i]);
       if (i < first_result_ && arguments[i].is_given()) require_stored(value, arguments[i]);
     }
-    const TorchCall call(arguments, place, first.tensor, dtypes_[0]);
+    const TorchCall call(arguments, values.size(), place, lent, first.tensor, dtypes_[0]);
     // A launch blocks while a GPU's queue is full, and other threads should not wait with it.
     const py::gil_scoped_release without_gil;
     kernel.run(call);
   }
 
  private:
+  static constexpr size_t kMostParameters = 32;
+
   enum class Kind { tensor, optional_tensor, number, integer, text, other };
 
   struct Parameter {
@@ -73,19 +86,25 @@ class Signature {
     int32_t device_type = -1, device_id = -1;
   };
 
-  // Its scratch memory comes from torch's allocator, which orders any reuse by the stream.
+  // Beyond what was lent, its scratch comes from torch's allocator, which orders any reuse by the stream.
   class TorchCall : public Call {
    public:
-    TorchCall(const std::vector<Argument>& arguments, Place place, py::handle like, py::handle fp32)
-        : Call(arguments.data(), arguments.size(), place), like_(like), fp32_(fp32) {}
+    TorchCall(const Argument* arguments, int count, Place place, Lent lent, py::handle like,
+              py::handle fp32)
+        : Call(arguments, count, place), lent_(lent), like_(like), fp32_(fp32) {}
 
     float* scratch(int64_t count) const override {
+      if (0 < count && count <= lent_.count) {
+        lent_.count -= (count + 15) & -16;
+        return std::exchange(lent_.first, lent_.first + ((count + 15) & -16));
+      }
       const py::gil_scoped_acquire with_gil;
       held_.push_back(like_.attr("new_empty")(count, py::arg("dtype") = fp32_));
       return reinterpret_cast<float*>(held_.back().attr("data_ptr")().cast<uintptr_t>());
     }
 
    private:
+    mutable Lent lent_;
     py::handle like_, fp32_;
     mutable std::vector<py::object> held_;
   };

@@ -1,4 +1,6 @@
 // The Python binding. It takes addresses and includes no torch header, so it serves any torch.
+#include <map>
+
 #include "csrc_common/binding.h"
 #include "csrc_common/layer_binding.h"
 #include "csrc_common/loss_scale.h"
@@ -35,11 +37,14 @@ PYBIND11_MODULE(_kernels, module) {
   const py::call_guard<py::gil_scoped_release> without_gil;
 
   bind_layers(module, [runnable = instruction_sets()](const char* op) {
+    std::map<std::string, const LayerKernel*> kernels;
+    for (const std::string& name : runnable) kernels[name] = &find_layer_kernel(op, name.c_str());
     return [=](const std::string& instruction_set, int threads, const Signature& signature,
                const py::tuple& values) {
-      require(std::count(runnable.begin(), runnable.end(), instruction_set),
-              "this processor cannot run %s", instruction_set.c_str());
-      signature.run(find_layer_kernel(op, instruction_set.c_str()), {threads, 0, 0}, values);
+      const auto found = kernels.find(instruction_set);
+      require(found != kernels.end(), "this processor cannot run %s", instruction_set.c_str());
+      alignas(64) float scratch[4096];
+      signature.run(*found->second, {threads, 0, 0}, values, {scratch, std::size(scratch)});
     };
   });
 

@@ -36,16 +36,21 @@ void run_tasks(const Call& call, Work work, void (*run)(const void*, Task), cons
   const int threads = work.rows * work.width > 2 * kChunk ? call.place.processors : 1;
   const int64_t bands = work.bands ? work.bands : std::min<int64_t>(work.rows, threads);
   const std::unique_ptr<float[]> scratch(new float[threads * work.scratch]);
-  // Split as torch splits its own ops, so that a core finds its rows still in its cache.
-#pragma omp parallel for schedule(static) num_threads(threads) if (threads > 1)
-  for (int64_t band = 0; band < bands; ++band) {
-    float* own = scratch.get() + omp_get_thread_num() * work.scratch;
+  const auto run_band = [&](int64_t band, int thread) {
+    float* own = scratch.get() + thread * work.scratch;
     const Task task{work.rows * band / bands, work.rows * (band + 1) / bands, band, own};
     if (work.result) {
       map_pages(work.result + task.first * work.width, work.result + task.last * work.width);
     }
     run(context, task);
+  };
+  if (threads == 1) {  // OpenMP would set up a team even for one.
+    for (int64_t band = 0; band < bands; ++band) run_band(band, 0);
+    return;
   }
+  // Split as torch splits its own ops, so that a core finds its rows still in its cache.
+#pragma omp parallel for schedule(static) num_threads(threads)
+  for (int64_t band = 0; band < bands; ++band) run_band(band, omp_get_thread_num());
 }
 
 // Each band is a thread's task, and costs as much to add up as a row or two.

@@ -117,6 +117,15 @@ class LayerOps:
         tables = (vars(base).get("_layer_kernels", {}) for base in type(self).__mro__)
         return next((table[op.name] for table in tables if op.name in table), None)
 
+    def repeated_kernel(
+        self, op: LayerOp, device: torch.device, output: Any, otherwise: Kernel
+    ) -> Kernel | None:
+        """A quicker kernel, if any, for arguments just like those that have led to `output`.
+
+        It passes their tuple to `otherwise` if it cannot serve them after all.
+        """
+        return None
+
     def is_capturing(self, device: torch.device) -> bool:
         """Whether work on `device` is being recorded into a graph, so that nothing may wait."""
         return False

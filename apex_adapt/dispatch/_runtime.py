@@ -6,6 +6,8 @@ import logging
 import os
 import warnings
 from collections import defaultdict
+from functools import partial
+from operator import is_
 from typing import Any, Iterable, Sequence
 
 import torch
@@ -87,9 +89,10 @@ class Runtime:
     def run_layer(self, op: LayerOp, args: Sequence[Any]) -> Any:
         """Runs a layer op, or its backward, on the first argument's device."""
         key = (op.name, args[0].device)
-        if key not in self._layer_kernels:
-            self._layer_kernels[key] = self._layer_kernel(op, args[0].device)
-        backend, kernel, may_try = self._layer_kernels[key]
+        found = self._layer_kernels.get(key)
+        if found is None:
+            found = self._layer_kernels[key] = self._layer_kernel(op, args[0].device)
+        backend, kernel, may_try = found
         if may_try and "run_layer" not in backend.__dict__:  # where the profiler would intercept it
             try:
                 return kernel(*args)
@@ -101,6 +104,13 @@ class Runtime:
         except Objection as objection:
             reason = self._blame(op, args[0].device, str(objection))
         return self.fall_back(op.family, reason).run_layer(op, op.composition or op.reference, args)
+
+    def repeated_layer(self, op: LayerOp, args: Sequence[Any], output: Any) -> Kernel | None:
+        """`run_layer` for calls just like this one, if the backend has a quicker way for those."""
+        backend, _, may_try = self._layer_kernels.get((op.name, args[0].device), (None, 0, False))
+        if backend is None or not may_try or not all(map(is_, op.prepare(*args), args)):
+            return None
+        return backend.repeated_kernel(op, args[0].device, output, partial(self.run_layer, op))
 
     def _layer_kernel(self, op: LayerOp, device: torch.device) -> tuple[Backend, Kernel, bool]:
         """The last is whether the kernel may be tried on arguments that were not prepared."""
@@ -119,11 +129,13 @@ class Runtime:
     def leaves_to_torch(self, op: str, layer: str, x: Tensor) -> bool:
         """Whether x is too small for `op` to pay. A profile may insist on the op."""
         key = (layer, x.device, x.dtype)
-        if key not in self._least_sizes:
+        least = self._least_sizes.get(key)
+        if least is None:
             insists = self.profile.strict or op in self.on(x.device).profile.ops
             backend = self.backend_for(op, x.device)
-            self._least_sizes[key] = 0 if insists else backend.torch_is_faster_below(layer, x.dtype)
-        if x.numel() >= self._least_sizes[key]:
+            least = 0 if insists else backend.torch_is_faster_below(layer, x.dtype)
+            self._least_sizes[key] = least
+        if x.numel() >= least:
             return False
         self._fallbacks[op].add("torch's own op is faster at their size")
         return True

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Hashable
+from functools import partial
+from typing import Callable, Hashable
 
 import torch
 from torch import Tensor, nn
@@ -93,6 +94,13 @@ def autocast_state(x: Tensor) -> Hashable:
     if not (_torch.is_any_autocast_enabled() or _torch.function_mode_count()):
         return None
     return autocast_dtype(x), _casts.active(), _mixed._is_on()
+
+
+def autocast_questions(x: Tensor) -> list[Callable[[], Hashable]]:
+    """While these answer as they do now, `autocast_state` stays the same for tensors like x."""
+    if autocast_state(x) is None:
+        return [_torch.is_any_autocast_enabled, _torch.function_mode_count]
+    return [partial(autocast_state, torch.empty(0, dtype=x.dtype, device=x.device))]
 
 
 def narrowed_dtype(x: Tensor) -> torch.dtype | None:

@@ -114,12 +114,22 @@ def normalize_rows(
     """`normalize` over the last dimension, of arguments that are known to fit."""
     if offset or bias is not None:
         weight, bias = effective_parameters(weight, bias, offset)
-    plain = dtype is x.dtype and (weight is None or weight.dtype is dtype) and not memory_efficient
-    if plain and leaves_to_torch("norm", "layer_norm" if centered else "rms_norm", x):
-        if centered:
-            return torch.layer_norm(x, x.shape[-1:], weight, bias, eps)
-        return torch.rms_norm(x, x.shape[-1:], weight, eps)
+    if not memory_efficient and is_left_to_torch(x, weight, centered, dtype):
+        return by_torch(x, weight, bias, eps, centered)
     return norm(x, weight, bias, eps, centered, dtype, memory_efficient)[0]
+
+
+def is_left_to_torch(x: Tensor, weight: Tensor | None, centered: bool, dtype: torch.dtype) -> bool:
+    is_plain = dtype is x.dtype and (weight is None or weight.dtype is dtype)
+    return is_plain and leaves_to_torch("norm", "layer_norm" if centered else "rms_norm", x)
+
+
+def by_torch(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centered: bool
+) -> Tensor:
+    if centered:
+        return torch.layer_norm(x, x.shape[-1:], weight, bias, eps)
+    return torch.rms_norm(x, x.shape[-1:], weight, eps)
 
 
 def effective_parameters(

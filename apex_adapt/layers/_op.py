@@ -19,6 +19,7 @@ from ..dispatch._registry import REFERENCE, load_backend
 from ..dispatch._runtime import runtime
 from ..dispatch._walk import is_lazy
 from ._arguments import PLAIN_TYPES, autocast_dtype, check_memory, is_transformed
+from ._repeats import Repeats, Way
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 """The dtypes that kernels take."""
@@ -95,7 +96,8 @@ class Op:
         self._registered = getattr(torch.ops.apex_adapt, declaration.name).default
         self._count = tensor_count
         self._arrange = arrange
-        self._apply: Callable[..., Any] | None = None
+        self._apply: Any = None
+        self._repeats = Repeats()
         _LIBRARY.impl(declaration.name, self._completed(self._run), "CompositeExplicitAutograd")
         shapes = self._completed(declaration.shapes)
         torch.library.register_fake(self._registered, shapes, lib=_LIBRARY)
@@ -108,15 +110,15 @@ class Op:
         `save(ctx, inputs, output)` is its `setup_context`. `backward(ctx, *gradients)` gets None
         for a gradient of zeros. It returns a tuple, and may leave out the Nones at the end.
         """
-        declaration = self._declaration
 
         def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
             ctx.set_materialize_grads(False)
             save(ctx, inputs, output)
 
-        def forward(ctx: Any, *inputs: Any) -> Any:
-            output = runtime().run_layer(declaration, inputs)
-            ctx.set_materialize_grads(False)
+        def forward(ctx: Any, *args: Any) -> Any:
+            inputs, kernel = args[:-1], args[-1]
+            output = kernel(*inputs)
+            ctx.materialize_grads = False
             save(ctx, inputs, output)
             return output
 
@@ -133,10 +135,20 @@ class Op:
         function: Any = type(name, (torch.autograd.Function,), methods)
         # Function.apply only adds support for torch.func, which takes another way here.
         self._apply = vars(_torch.FunctionBase)["apply"].__get__(None, function)
+        function._backward_cls.apply = padded_backward  # Torch would look it up at each call.
 
     def __call__(self, *args: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # Other tracers show as modes and fake tensors.
             return self._registered(*args)
+        if way := self._repeats.find(args):
+            return way[0](*args, *way[1])
+        return self._find_a_way(args)
+
+    def way_of(self, *args: Any) -> Way:
+        """For a caller that has just made this call, and that itself recognizes others like it."""
+        return self._repeats.find(args) or (self, ())
+
+    def _find_a_way(self, args: tuple[Any, ...]) -> Any:
         plain, wants_grad, has_grad_mode = True, False, torch.is_grad_enabled()
         for tensor in args[: self._count]:
             if tensor is not None:
@@ -145,8 +157,7 @@ class Op:
                 if has_grad_mode and not wants_grad:
                     wants_grad = tensor.requires_grad
 
-        apply = self._apply
-        if wants_grad and apply is None:
+        if wants_grad and self._apply is None:
             return self._in_plain_torch("its gradient is being differentiated", args)
         if is_transformed(args[0]):
             return self._in_plain_torch("a transform or a tracer needs torch's own ops", args)
@@ -156,9 +167,11 @@ class Op:
             if isinstance(args[0], _torch.FakeTensor):
                 return self._registered(*args)
             return self._in_plain_torch("a tensor subclass has no memory for a kernel", args)
-        if wants_grad and apply is not None:
-            return apply(*args)
-        return runtime().run_layer(self._declaration, args)
+        output = self._apply(*args, self._run) if wants_grad else self._run(*args)
+        is_due = self._repeats.is_due(args[0])
+        if is_due and (kernel := runtime().repeated_layer(self._declaration, args, output)):
+            self._repeats.learn(args, (self._apply, (kernel,)) if wants_grad else (kernel, ()))
+        return output
 
     def reference(self, *args: Any) -> Any:
         """The op in plain torch."""

@@ -48,9 +48,14 @@ def rotate_queries_and_keys(
     if cos.dim() == 2:
         cos, sin = cos[None], sin[None]
     if heads == 1:
-        return rotary_qk(q, k, cos, sin, bool(q.stride(1) < q.stride(2)), False)
+        return rotary_qk(q, k, cos, sin, has_tokens_first(q), False)
     q, k = rotary_qk(q.transpose(1, 2), k.transpose(1, 2), cos, sin, True, False)
     return q.transpose(1, 2), k.transpose(1, 2)
+
+
+def has_tokens_first(x: Tensor) -> bool:
+    """Whether x, which is [batch, heads, tokens, channels], has its tokens first in memory."""
+    return bool(x.stride(1) < x.stride(2))
 
 
 def _check_shapes(q: torch.Size, k: torch.Size, table: torch.Size, heads: int) -> None:

@@ -29,6 +29,11 @@ class CpuLayers(NativeLayers):
         kernel = super().layer_kernel(op)
         return partial(_rotate_by_tables, kernel) if kernel and op.name == "rotary" else kernel
 
+    def _maker_of(self, y: Tensor) -> partial[Tensor]:
+        """The compiler's allocator skips the dispatcher."""
+        allocate = vars(torch._C)["_dynamo"].guards._empty_strided_cpu
+        return partial(allocate, tuple(y.shape), y.stride(), y.dtype)
+
     def _launch_layer(self, op: str, device: torch.device, *call: Any) -> None:
         if device != _CPU and device.type != "cpu":
             raise ValueError(f"the CPU backend cannot run {op} on tensors on {device}")

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .._arguments import autocast_dtype, autocast_state
+from .._guards import Guards
 from . import _recompute
-from ._guards import Guards, Unproven
+from ._proofs import Unproven
 from ._swap import Fused, Swap, may_fuse, note_unfused
 from ._trial import Trial, agree, argument_names, trial_conditions
 

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .._gated import gated
+from .._guards import Guards, member
 from .._op import leaves_to_torch
 from . import _recompute
-from ._guards import Guards, Unproven, member
+from ._proofs import Unproven
 from ._sandbox import Seen
 from ._swap import Fused, Swap, is_traced, may_fuse, note_unfused
 from ._trial import Traced, Trial, agree, argument_names, in_both_modes, trial_conditions
@@ -88,6 +89,7 @@ class GatedMLP(Fused):
         if len(values) != 1 or not may_fuse("gated", values[0]):
             return self._own_forward(*args, **kwargs)
         if leaves_to_torch("gated", "gated_mlp", values[0]):
+            self._learn_to_leave(values[0])
             return self._own_forward(*args, **kwargs)
         steps = self._proofs.outcome(self, self.training, _prove_mlp, self, self._original)
         if isinstance(steps, str):
@@ -106,6 +108,13 @@ class GatedMLP(Fused):
         if has_offered and isinstance(y, Tensor):
             _recompute.release(y)
         return y
+
+    def _learn_to_leave(self, x: Tensor) -> None:
+        """Calls like this one are to run the model's own code at once."""
+        if self._shortcuts.is_due(x):
+            guards, forward = Guards(), self._original.forward
+            guards.elsewhere.append((self._original, "forward", forward))
+            self._shortcuts.learn(forward, guards, self, [x])
 
 
 class GatedExperts(Fused):

@@ -10,9 +10,9 @@ from torch import nn
 from ._activations import find_activation
 from ._experts import find_grouped_experts
 from ._gates import find_gated_mlp
-from ._guards import Unproven
 from ._loss import find_loss, name_of_head
 from ._norms import find_norm
+from ._proofs import Unproven
 from ._rotary import find_rotary
 from ._swap import Fused, Swap, apply, undo
 
@@ -76,8 +76,11 @@ def fuse_layers(model: nn.Module, *, loss: bool = False, recompute: bool = True)
                 fused[names[swap.module]] = swap.label
         except Unproven as reason:
             skipped[name] = f"{type(module).__name__} {reason}"
+    firsts: dict[type, Fused] = {}
     for module in names:
         if isinstance(module, Fused):
+            first = firsts.setdefault(type(module), module)
+            vars(module).update({name: getattr(first, name) for name in module._shared})
             module._recomputes = recompute
     if loss and not any(map(name_of_head, names)):
         skipped[""] = (

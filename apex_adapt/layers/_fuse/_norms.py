@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .._arguments import autocast_state
-from .._norm import normalize, normalize_rows
+from .._guards import Guards, member
+from .._norm import by_torch, is_left_to_torch, norm, normalize, normalize_rows
 from .._norm_modules import FusedLayerNorm, FusedRMSNorm
 from . import _recompute
-from ._guards import Guards, Unproven, member
+from ._proofs import Unproven
 from ._sandbox import Failed
 from ._swap import Fused, Swap, may_fuse, note_unfused
 from ._trial import Traced, Trial, agree, argument_names, in_both_modes, trial_conditions
@@ -40,6 +41,20 @@ def find_norm(module: nn.Module) -> list[Swap]:
     return [Swap(module, WrittenNorm, {"_axes": _likely_axes(module)})]
 
 
+class Form(NamedTuple):
+    """normalized(x) * (offset + weight) + bias, in `dtype`."""
+
+    centered: bool
+    offset: float
+    eps: float
+    weight_name: str | None
+    bias_name: str | None
+    dtype: torch.dtype
+
+    contiguous: bool
+    """Whether a result over axis 1 is contiguous, as later code may then call `view` on it."""
+
+
 class _FusedNorm(Fused):
     _is_for_tracers = False
 
@@ -56,22 +71,56 @@ class _FusedNorm(Fused):
     def _normalize(self, x: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def _may_learn(self, x: Tensor) -> bool:
+        """A shortcut offers no result for recomputation, and only small calls have need of one."""
+        return self._shortcuts.is_due(x) and _recompute.is_small(x)
 
-class TorchLayerNorm(_FusedNorm):
+    def _learn(self, x: Tensor, form: Form, guards: Guards) -> None:
+        names = [name for name in (form.weight_name, form.bias_name) if name]
+        run = _specialized(form, x, *(member(self, name) for name in names))
+        self._shortcuts.learn(run, guards, self, [x], names)
+
+
+def _specialized(form: Form, x: Tensor, weight: Any = None, bias: Any = None) -> Any:
+    """What a shortcut runs: `normalize_rows`, with its choices made for tensors like these."""
+    centered, offset, eps, _, _, dtype, _ = form
+    if offset or (bias is not None and bias.dtype is not weight.dtype):
+        return lambda _, x, w, b=None: normalize_rows(x, w, b, eps, centered, False, dtype, offset)
+    if is_left_to_torch(x, weight, centered, dtype):
+        return lambda _, x, w=None, b=None: by_torch(x, w, b, eps, centered)
+    op, rest = norm.way_of(x, weight, bias, eps, centered, dtype, False)
+    options = (eps, centered, dtype, False, *rest)
+    return lambda _, x, w=None, b=None: op(x, w, b, *options)[0]
+
+
+class _TorchNorm(_FusedNorm):
+    def _by_settings(self: Any, x: Tensor, bias: Tensor | None, eps: float, centered: bool) -> Any:
+        weight, shape = self.weight, self.normalized_shape
+        dtype = _dtype_of(F.layer_norm if centered else F.rms_norm, x, weight)
+        y = normalize(x, weight, bias, shape, eps, centered, False, dtype)
+        is_usual = weight is not None and not self._modules  # which hold any parametrizations
+        if is_usual and self._may_learn(x) and len(shape) == 1:
+            guards = Guards()
+            guards.values = {"__class__": type(self), "normalized_shape": shape, "eps": self.eps}
+            if centered and bias is None:
+                guards.values["bias"] = None
+            bias_name = None if bias is None else "bias"
+            self._learn(x, Form(centered, 0.0, eps, "weight", bias_name, dtype, True), guards)
+        return y
+
+
+class TorchLayerNorm(_TorchNorm):
     def _normalize(self: Any, x: Tensor) -> Tensor:
-        weight = self.weight
-        dtype = _dtype_of(F.layer_norm, x, weight)
-        return normalize(x, weight, self.bias, self.normalized_shape, self.eps, True, False, dtype)
+        return self._by_settings(x, self.bias, self.eps, True)
 
 
-class TorchRMSNorm(_FusedNorm):
+class TorchRMSNorm(_TorchNorm):
     def _normalize(self: Any, x: Tensor) -> Tensor:
-        weight, eps = self.weight, self.eps
+        eps = self.eps
         if eps is None:
             widened = torch.promote_types(x.dtype, torch.float32)
             eps = torch.finfo(widened if _widens_default_eps() else _dtype_of(F.rms_norm, x)).eps
-        dtype = _dtype_of(F.rms_norm, x, weight)
-        return normalize(x, weight, None, self.normalized_shape, eps, False, False, dtype)
+        return self._by_settings(x, None, eps, False)
 
 
 @lru_cache(maxsize=None)
@@ -81,36 +130,22 @@ def _widens_default_eps() -> bool:
         return bool(F.rms_norm(torch.tensor([0.01], device="cpu").bfloat16(), [1]) > 0.9)
 
 
-def _dtype_of(norm: Callable[..., Tensor], x: Tensor, weight: Tensor | None = None) -> torch.dtype:
+def _dtype_of(op: Callable[..., Tensor], x: Tensor, weight: Tensor | None = None) -> torch.dtype:
     """What torch's norm makes of 16-bit tensors depends on the device, the version and amp."""
     dtype, weight_dtype = x.dtype, None if weight is None else weight.dtype
     if dtype.itemsize > 2 and (weight_dtype is None or weight_dtype.itemsize > 2):
         return dtype
-    return _asked_of_torch(norm, dtype, weight_dtype, x.device, autocast_state(x))
+    return _asked_of_torch(op, dtype, weight_dtype, x.device, autocast_state(x))
 
 
 @lru_cache(maxsize=None)
 def _asked_of_torch(
-    norm: Any, dtype: torch.dtype, weight_dtype: Any, device: torch.device, _: Hashable
+    op: Any, dtype: torch.dtype, weight_dtype: Any, device: torch.device, _: Hashable
 ) -> torch.dtype:
     with trial_conditions(), suppress(RuntimeError):  # The kernel takes pairs that torch refuses.
         weight = weight_dtype and torch.empty(1, dtype=weight_dtype, device=device)
-        return norm(torch.empty(0, 1, dtype=dtype, device=device), (1,), weight).dtype
+        return op(torch.empty(0, 1, dtype=dtype, device=device), (1,), weight).dtype
     return dtype
-
-
-class Form(NamedTuple):
-    """normalized(x) * (offset + weight) + bias, in `dtype`."""
-
-    centered: bool
-    offset: float
-    eps: float
-    weight_name: str | None
-    bias_name: str | None
-    dtype: torch.dtype
-
-    contiguous: bool
-    """Whether a result over axis 1 is contiguous, as later code may then call `view` on it."""
 
 
 class WrittenNorm(_FusedNorm):
@@ -135,7 +170,10 @@ class WrittenNorm(_FusedNorm):
         weight = member(self, weight_name) if weight_name else None
         bias = member(self, bias_name) if bias_name else None
         if axis == -1:
-            return normalize_rows(x, weight, bias, eps, centered, False, dtype, offset)
+            y = normalize_rows(x, weight, bias, eps, centered, False, dtype, offset)
+            if reason is None and self._may_learn(x):
+                self._learn(x, form, self._proofs.guards(key))
+            return y
         y = normalize_rows(x.movedim(axis, -1), weight, bias, eps, centered, False, dtype, offset)
         return y.movedim(-1, axis).contiguous() if contiguous else y.movedim(-1, axis)
 

@@ -17,9 +17,11 @@ import torch
 from torch import Tensor, nn
 
 from .._arguments import autocast_dtype, autocast_state
+from .._guards import Guards, Namespace
 from .._rotary import by_formula
-from .._rotary_qk import rotate_queries_and_keys
-from ._guards import Guards, Proofs, Unproven
+from .._rotary_qk import has_tokens_first, rotary_qk, rotate_queries_and_keys
+from ._proofs import Proofs, Unproven
+from ._shortcuts import Shortcuts
 from ._swap import Fused, Swap, note_unfused
 from ._trial import Trial, agree, trial_conditions
 
@@ -29,11 +31,12 @@ _SCALES = (1, 1e-3, 1e4)
 
 class RotaryAttention(Fused):
     _part = "rotary"
+    _shared = ("_proofs",)
     _is_for_tracers = False
 
     def _fused_forward(self, *args: Any, **kwargs: Any) -> Any:
         own = self._original.forward
-        if own not in self._proofs:  # Each module has a view of its own, with its own proofs.
+        if own not in self._proofs:  # The view has the proofs of the rotary itself.
             self._proofs[own] = Guards(), _with_fused_rotary(own)
         forward, scope = self._proofs[own][1]
         try:
@@ -92,7 +95,7 @@ class _Globals(dict):  # type: ignore[type-arg]
         super().__init__({name: real[name] for name in real if name.startswith("__")})
         self[_NAME] = self._rotate
         self._real, self._own_names, self._proofs = real, set(self), Proofs()
-        self.size = len(self)
+        self._shortcuts, self.size = Shortcuts(), len(self)
 
     def __missing__(self, name: str) -> Any:
         return self._real[name]
@@ -103,9 +106,12 @@ class _Globals(dict):  # type: ignore[type-arg]
 
     def _rotate(self, *args: Any, **kwargs: Any) -> Any:
         """Uses the kernel for each kind of call that a trial proves, and the model's code else."""
+        is_usual = len(args) == 4 and not (kwargs or torch.compiler.is_dynamo_compiling())
+        if is_usual and (rotated := self._shortcuts.take(self, args)):
+            return rotated
         own, tensors, options = self._real[_NAME], args[:4], (args[4:], *kwargs.items())
         reason = "a rotation that is not of plain q, k, cos and sin"
-        if _could_rotate(*tensors) and (options == ((),) or _are_constant(args[4:], kwargs)):
+        if _could_rotate(*tensors) and (is_usual or _are_constant(args[4:], kwargs)):
             q, k, cos, sin = tensors
             shape, table = q.shape, cos.shape
             kind = (own, q.dtype, cos.dtype, shape[3], table[-1], len(table), q.device)
@@ -114,9 +120,19 @@ class _Globals(dict):  # type: ignore[type-arg]
             if isinstance(heads, str):
                 reason = f"an attention that {heads}"
             elif _is_aligned(shape, k.shape, table, heads):
-                return rotate_queries_and_keys(q, k, cos, sin, heads)
+                rotated = rotate_queries_and_keys(q, k, cos, sin, heads)
+                if is_usual and heads == 1 and len(table) == 3 and self._shortcuts.is_due(q):
+                    self._learn(tensors, self._proofs.guards(key))
+                return rotated
         note_unfused("rotary_qk", args[0] if args else None, reason)
         return own(*args, **kwargs)
+
+    def _learn(self, tensors: Sequence[Tensor], proved: Guards) -> None:
+        tokens_first, guards = has_tokens_first(tensors[0]), proved.without(())
+        op, rest = rotary_qk.way_of(*tensors, tokens_first, False)
+        options = (tokens_first, False, *rest)
+        guards.elsewhere.append((Namespace(self._real), _NAME, self._real[_NAME]))
+        self._shortcuts.learn(lambda _, *given: op(*given, *options), guards, self, tensors)
 
 
 def _are_constant(options: Sequence[Any], named: Mapping[str, Any]) -> bool:

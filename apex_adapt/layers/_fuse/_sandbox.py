@@ -21,7 +21,8 @@ import torch
 from torch import Tensor, nn
 
 from ...amp._calls import is_wrapper
-from ._guards import ABSENT, Guards, Unproven
+from .._guards import ABSENT, Guards, Namespace
+from ._proofs import Unproven
 
 _CONSTANTS = (type(None), int, float, str, enum.Enum, torch.dtype, torch.device)
 _PURE_BUILTINS = (
@@ -135,9 +136,9 @@ class Sandbox:
             return real(*args, **kwargs)
         holder = getattr(real, "__self__", None)
         if isinstance(holder, (ContextVar, dict)) and real.__name__ == "get":
-            answer = self._seen_as(_Answer(partial(real, *self._real(args))))
-            self.guard(answer, "now", answer.real.now)
-            return self.see(answer.real.now, callee.name)
+            ask = partial(real, *self._real(args))
+            self.guards.answers.append((ask, ask()))
+            return self.see(ask(), callee.name)
         if isinstance(real, partial):
             given = [self.see(x, callee.name) for x in real.args]
             named = {key: self.see(x, callee.name) for key, x in real.keywords.items()}
@@ -210,13 +211,10 @@ class Sandbox:
         return self._seen[id(self.see(value, name))]
 
     def _globals_of(self, function: FunctionType) -> Seen:
-        """As the attributes of an object, so that they are guarded like any others."""
         for other, _, _ in self.guards.elsewhere:
-            if isinstance(other, _Namespace) and vars(other) is function.__globals__:
+            if isinstance(other, Namespace) and vars(other) is function.__globals__:
                 return self._seen_as(other)
-        namespace = _Namespace()
-        namespace.__dict__ = function.__globals__
-        return self._seen_as(namespace)
+        return self._seen_as(Namespace(function.__globals__))
 
     def _real(self, value: Any) -> Any:
         if isinstance(value, tuple):
@@ -276,21 +274,6 @@ def _stand_in(sandbox: Sandbox, seen: Seen) -> Any:
         "__hash__": object.__hash__,
     }
     return type(type(seen.real).__name__, (), methods)()
-
-
-class _Namespace:
-    pass
-
-
-class _Answer:
-    """What a function without effects returns, as an attribute, so that it can be guarded."""
-
-    def __init__(self, ask: Callable[[], Any]) -> None:
-        self._ask = ask
-
-    @property
-    def now(self) -> Any:
-        return self._ask()
 
 
 class _Scope(dict):  # type: ignore[type-arg]

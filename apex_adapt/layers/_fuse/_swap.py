@@ -17,7 +17,8 @@ from ... import _torch
 from ...amp._forward import inner_forward
 from .._arguments import PLAIN_TYPES
 from .._op import fall_back
-from ._guards import Proofs, Unproven
+from ._proofs import Proofs, Unproven
+from ._shortcuts import Shortcuts
 
 
 class Fused:
@@ -28,6 +29,9 @@ class Fused:
 
     _facts: ClassVar[tuple[str, ...]] = ()
     """The attributes in which the module keeps what `fuse_layers` found."""
+
+    _shared: ClassVar[tuple[str, ...]] = ("_shortcuts",)
+    """The attributes that a model's modules of one class have in common."""
 
     _is_for_tracers: ClassVar[bool] = True
     """Whether the compiler gets the fused form, or else the model's code, to fuse by itself."""
@@ -53,6 +57,10 @@ class Fused:
     @cached_property
     def _proofs(self) -> Proofs:
         return Proofs()
+
+    @cached_property
+    def _shortcuts(self) -> Shortcuts:
+        return Shortcuts()
 
     def _fused_forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._own_forward(*args, **kwargs)
@@ -86,7 +94,7 @@ def apply(swap: Swap) -> None:
 
 
 def undo(module: Fused) -> None:
-    for name in (*module._facts, "_proofs", "_recomputes"):
+    for name in (*module._facts, "_proofs", "_shortcuts", "_recomputes"):
         vars(module).pop(name, None)
     _set_class(module, _without_mixin(type(module)))
 
@@ -144,6 +152,10 @@ def _forward(mixin: type[Fused], original: Any) -> Callable[..., Any]:
 
     @wraps(original.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (kwargs or torch.compiler.is_dynamo_compiling()):
+            shortcuts = self.__dict__.get("_shortcuts")
+            if shortcuts is not None and (result := shortcuts.take(self, args)) is not None:
+                return result
         # A wrapper may keep this function after `undo`. ONNX has none of our ops.
         if isinstance(self, mixin) and (
             not is_traced() or (mixin._is_for_tracers and not torch.onnx.is_in_onnx_export())

@@ -1,22 +1,15 @@
-"""What a proof rests on: every attribute and global that the proved code read, with its value."""
+"""What a conclusion rests on: each attribute, global and answer that was read, with its value."""
 
 from __future__ import annotations
 
 from types import BuiltinMethodType, MethodType
-from typing import Any, Callable, Dict, Hashable, Tuple, TypeVar
+from typing import Any, Callable, Sequence
 
 import torch
-
-_Result = TypeVar("_Result")
 
 ABSENT: Any = object()
 _BOUND_METHODS = (MethodType, BuiltinMethodType)
 _COMPARED_BY_VALUE = (int, float, str, tuple, list, dict, torch.device, *_BOUND_METHODS)
-_MOST_PROOFS = 64
-
-
-class Unproven(Exception):
-    """Why a module cannot be fused. The text follows its class's name."""
 
 
 class Guards:
@@ -28,9 +21,16 @@ class Guards:
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
         self.parts: dict[str, Guards] = {}
-        self.elsewhere: list[
-            tuple[Any, str, Any]
-        ] = []  # of other objects, such as a file's globals
+        self.elsewhere: list[tuple[Any, str, Any]] = []  # such as a file's globals
+        self.answers: list[tuple[Callable[[], Any], Any]] = []  # of functions without effects
+
+    def without(self, parts: Sequence[str]) -> Guards:
+        """A copy, for a caller that checks those parts itself."""
+        rest = Guards()
+        rest.values = dict(self.values)
+        rest.parts = {name: part for name, part in self.parts.items() if name not in parts}
+        rest.elsewhere, rest.answers = list(self.elsewhere), list(self.answers)
+        return rest
 
     def hold(self, owner: Any) -> bool:
         for name, then in self.values.items():
@@ -45,7 +45,18 @@ class Guards:
             now = getattr(other, name, ABSENT)
             if now is not then and not _equal(now, then):
                 return False
+        for ask, then in self.answers:
+            now = ask()
+            if now is not then and not _equal(now, then):
+                return False
         return True
+
+
+class Namespace:
+    """A file's globals as the attributes of an object, so that they are guarded like any others."""
+
+    def __init__(self, variables: dict[str, Any]) -> None:
+        self.__dict__ = variables
 
 
 def member(owner: Any, name: str) -> Any:
@@ -61,30 +72,3 @@ def member(owner: Any, name: str) -> Any:
 
 def _equal(now: Any, then: Any) -> bool:
     return type(now) is type(then) and isinstance(now, _COMPARED_BY_VALUE) and now == then
-
-
-class Proofs(Dict[Hashable, Tuple[Guards, Any]]):
-    """The outcome of a trial for each kind of call. A copy or a pickle starts with none."""
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return type(self), ()
-
-    def outcome(
-        self, owner: Any, kind: Hashable, prove: Callable[..., _Result], *args: Any
-    ) -> _Result | str:
-        """What `prove(guards, *args)` returns, or why it fails. It runs only if the guards ask."""
-        known = self.get(kind)
-        if known is not None and known[0].hold(owner):
-            return known[1]
-        if torch.compiler.is_dynamo_compiling():  # which has come in after a break in its graph
-            return "is being compiled"
-        if len(self) >= _MOST_PROOFS:
-            self.clear()
-        guards = Guards()
-        outcome: _Result | str
-        try:
-            outcome = prove(guards, *args)
-        except Unproven as reason:
-            outcome = str(reason)
-        self[kind] = guards, outcome
-        return outcome
