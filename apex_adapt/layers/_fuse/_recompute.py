@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ... import _torch
 from .._arguments import is_transformed
 from .._gated import gated
 from .._norm import norm
@@ -51,7 +52,8 @@ def is_worth_freeing(y: Any) -> bool:
     if type(y) is not Tensor or is_small(y):
         return False
     is_plain = y.grad_fn is not None and y.is_contiguous() and not is_transformed(y)
-    return is_plain and not _has_saved_tensor_hooks()
+    # Checkpointing and offloading have their own plans for what is saved.
+    return is_plain and not _torch.saved_tensors_hooks()
 
 
 def offer(y: Tensor) -> None:
@@ -85,15 +87,6 @@ def release(y: Tensor) -> None:
                 if parents[place + 1] is not None and hasattr(node, name):
                     _replace(getattr(node, name), parents[place])
             nodes += parents
-
-
-def _has_saved_tensor_hooks() -> bool:
-    """Checkpointing and offloading have their own plans for what is saved."""
-    try:
-        with torch.autograd.graph.disable_saved_tensors_hooks(""):
-            return False
-    except RuntimeError:
-        return True
 
 
 def _replace(slot: Any, source: Any) -> None:
