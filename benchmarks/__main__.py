@@ -52,7 +52,7 @@ _BY_NAME: tuple[results.Benchmark, ...] = (
     *(storage.storage_loss, storage.storage_fine_tune, modern_rules.muon_loss, trainers.trainers),
     *(accelerator.gpt2, accelerator.billion, whole_step.whole_step_billion, layers.layers),
     *(whole_step.smollm2, whole_step.smollm2_lora, whole_step.smollm2_compiled),
-    *(fitting.fitting, fitting.fitting_offloaded),
+    *(fitting.fitting, fitting.fitting_offloaded, fitting.fitting_losses),
     *(activations.saved_activations, activations.launches_and_bytes, trainers.trl_lora_activations),
 )
 BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (*_DEFAULT, *_BY_NAME)}

@@ -1,4 +1,4 @@
-"""The memory that it takes to fine-tune Llama-3-8B. Counted, not timed."""
+"""The memory that it takes to fine-tune Llama-3-8B, and that saving it changes no loss."""
 
 from __future__ import annotations
 
@@ -16,8 +16,10 @@ from torch.utils._pytree import tree_leaves
 
 import apex_adapt
 from apex_adapt import amp, layers, optimizers
+from apex_adapt._bench.timing import Trial, interleave, timed
 from apex_adapt.amp import _widen
 from apex_adapt.optimizers import _offload
+from examples.text import read_text
 
 from .results import Row
 
@@ -121,6 +123,52 @@ def fitting() -> Iterator[Row]:
     yield Row("Whole model, checkpointing", {"Stock (GB)": stock, "Ours (GB)": _peak(way)})
     ours = _peak(way._replace(in_backward=True))
     yield Row("The same, with step_in_backward", {"Stock (GB)": stock, "Ours (GB)": ours})
+
+
+def fitting_losses(steps: int = 6) -> Iterator[Row]:
+    """A fine-tune of the published SmolLM2-135M with each way to save memory.
+
+    Six steps on 256 tokens of Python's language reference, at O2 in bf16 with `storage="8bit"`.
+    On a CPU, offloading only adds its copies.
+    """
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    name, device = "HuggingFaceTB/SmolLM2-135M", apex_adapt.device()
+    text = AutoTokenizer.from_pretrained(name)(read_text(None)[:20_000], return_tensors="pt")
+    batches = text.input_ids[:, : steps * 256].to(device).split(256, dim=1)
+
+    def trial(way: Way, recompute: bool, losses: list[float]) -> Trial:
+        model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+        layers.fuse_layers(model.to(device).train(), loss=True, recompute=recompute)
+        optimizer = optimizers.FusedAdamW(
+            model.parameters(), lr=1e-4, storage="8bit", offload=way.offload
+        )
+        amp.initialize(model, optimizer, opt_level="O2", verbosity=0, combine_grad=False)
+        if way.in_backward:
+            optimizer.step_in_backward()
+
+        def step() -> None:
+            tokens = batches[len(losses)]
+            loss = model(tokens, labels=tokens, use_cache=False).loss
+            with amp.scale_loss(loss, optimizer) as scaled:
+                scaled.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+
+        return timed(step)
+
+    ways = {
+        "recompute=False": (Way(), False),
+        "Default": (Way(), True),
+        "step_in_backward": (Way(in_backward=True), True),
+        "offload=True": (Way(offload=True), True),
+    }
+    losses: dict[str, list[float]] = {case: [] for case in ways}
+    trials = {case: trial(*way, losses[case]) for case, way in ways.items()}
+    for case, seconds in interleave(trials, steps - 1, warmup=1).items():
+        first, last = (f"{losses[case][index]:.6f}" for index in (0, -1))
+        yield Row(case, {"First loss": first, "Last loss": last, "Step (ms)": seconds * 1e3})
 
 
 class _Copies(TorchDispatchMode):

@@ -17,7 +17,7 @@ PAGE, README = ROOT / "docs/performance.md", ROOT / "README.md"
 SECTIONS = {
     "Whole steps": """smollm2 smollm2_lora whole_step whole_step_bf16 whole_step_billion host_bound
         forward_cost""",
-    "Memory": "fitting fitting_offloaded trl_lora_activations",
+    "Memory": "fitting fitting_offloaded fitting_losses trl_lora_activations",
     "The update": "large gpt2 small python_calls",
     "Narrow state": "narrow storage_peer",
     "Loss curves": "storage_loss storage_fine_tune muon_loss",

@@ -2,6 +2,7 @@
 
 import opcode
 import sys
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -118,4 +119,23 @@ def test_training_goes_on_after_an_interrupt_in_a_later_iteration(make, options,
         (model() * torch.inf).backward()
         optimizer.step()
         assert amp.last_step_skipped(optimizer), "a plain backward went unseen"
+    assert len(seen) > 200
+
+
+def test_training_goes_on_after_an_interrupt_of_a_step_in_backward():
+    def iterate(model, optimizer):
+        backward(model(), optimizer)
+        optimizer.step()
+
+    options = {"opt_level": "O2", "half_dtype": torch.bfloat16}
+    model, optimizer = start(optimizers.FusedSGD, options)
+    optimizer.step_in_backward(bucket_cap_mb=0)
+    zeros, seen = Net().state_dict(), set()
+    iterate(model, optimizer)
+    while place := interrupt(partial(iterate, model, optimizer), seen):
+        with suppress(RuntimeError):  # It says so if the update was complete.
+            optimizer.zero_grad()
+        model.load_state_dict(zeros)
+        iterate(model, optimizer)
+        assert model().item() == pytest.approx(-4, abs=0.05), place
     assert len(seen) > 200

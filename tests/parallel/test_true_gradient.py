@@ -155,3 +155,18 @@ def test_ranks_stay_equal_after_join(rank, storage):
     step()
     scale = torch.tensor([amp.get_loss_scale()], device=apex_adapt.device())
     assert_same_everywhere([scale, *(optimizer.fp32_weight(x) for x in model.parameters())])
+
+
+def test_a_new_sharded_optimizer_trains_while_the_old_one_lives(rank):
+    def weights(make):
+        torch.manual_seed(0)
+        model, alive = nn.Linear(4, 4).to(apex_adapt.device()), []
+        for _ in range(2):
+            alive.append(make(model.parameters(), lr=0.1, weight_decay=0))
+            for _ in range(2):
+                alive[-1].zero_grad()
+                model(torch.ones(4).to(apex_adapt.device())).square().sum().backward()
+                alive[-1].step()
+        return model.state_dict()
+
+    torch.testing.assert_close(weights(parallel.DistributedFusedAdam), weights(torch.optim.AdamW))
