@@ -39,7 +39,7 @@ def admit(options: Options, optimizer: Any, groups: Sequence[dict[str, Any]]) ->
     if is_sharded(optimizer):
         for weight in halves:
             master = master_of(weight)
-            values = master and master.read()
+            values = None if master is None else master.read()
             drop_master(weight)
             if values is not None and weight.requires_grad:
                 _adopt(optimizer, weight, values)
@@ -69,7 +69,7 @@ def _hand_over_masters(weights: list[Tensor], optimizer: Any) -> None:
         master = master_of(weight)
         if isinstance(master, InOptimizer) and master.optimizer() is optimizer:
             continue
-        values = master and master.read()
+        values = None if master is None else master.read()
         InOptimizer(weight, optimizer)
         if values is not None:
             _adopt(optimizer, weight, values)
