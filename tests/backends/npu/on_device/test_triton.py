@@ -132,7 +132,7 @@ def test_a_learning_rate_on_the_device_is_read_without_a_sync(simulated):
     assert (param.tolist(), log.syncs) == ([-2.5] * 3, 0)
 
 
-@pytest.mark.parametrize(("storage", "most", "most_bytes"), [("8bit", 9, 16), ("fp32", 8, 44)])
+@pytest.mark.parametrize(("storage", "most", "most_bytes"), [("8bit", 8, 16), ("fp32", 7, 36)])
 def test_a_step_takes_a_few_launches_and_no_sync(storage, most, most_bytes, simulated):
     build = partial(optimizers.FusedAdamW, storage=storage)
     few, many = (launches.ours(n, "O2", build=build, shape=(256, 256))[0] for n in (2, 4))
