@@ -102,7 +102,7 @@ class Cast(Calls):
 
     Attributes:
         holds_wide: the module, or one inside it, has a tensor that stayed in fp32.
-        is_copy: it is a copy, whose weights are fp32 between calls.
+        is_copy: its weights are fp32 between calls, as a copy's and a momentum encoder's are.
     """
 
     holds_wide: bool = True

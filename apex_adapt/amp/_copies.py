@@ -2,6 +2,7 @@
 
 So it computes what the model does, and yet can keep an average, whose small updates 16-bit weights
 would round away. A copy that is made together with its optimizer is 16-bit, with masters.
+A model's own momentum encoder is held in fp32 likewise.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _torch
 from ..dispatch._walk import has_plain_storage
-from ._mixed import call_mixed
+from ._mixed import HALVES, call_mixed
 
 _trained = WeakIdKeyDictionary()  # the weights that a copied optimizer has
 
@@ -27,14 +28,19 @@ class _TakesHalves(Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        with _torch.DisableTorchFunctionSubclass():
+        # While a mode is on, the compiler would send the call back here for ever.
+        is_traced = torch.compiler.is_dynamo_compiling()
+        with _torch.DisableTorchFunction() if is_traced else _torch.DisableTorchFunctionSubclass():
+            if func == _SET_DATA and args[1].dtype in HALVES:
+                args = args[0], args[1].float()
             result = call_mixed(func, args, kwargs or {})
-            if func in _ALIASES and isinstance(result, Tensor):
+            if func in _ALIASES and isinstance(result, Tensor) and not is_traced:
                 return result.as_subclass(_Alias)
             return result
 
 
 _ALIASES = (Tensor.detach, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 class _Alias(_TakesHalves):
@@ -64,18 +70,37 @@ class CopiedWeight(_TakesHalves, nn.Parameter):
         return nn.Parameter, (_values(self), self.requires_grad)
 
 
+class Follower(CopiedWeight):
+    """A weight of a momentum encoder.
+
+    Only the call of its own layer rounds it, because the model's `forward` may well update it.
+    Anywhere else it is one of the fp32 tensors of `_mixed`.
+    """
+
+
+def is_follower_layer(module: nn.Module) -> bool:
+    kinds = [type(x) is Follower for x in module._parameters.values() if x is not None]
+    return bool(kinds) and all(kinds) and not module._modules
+
+
 def dtype_in_calls(tensor: Tensor) -> torch.dtype:
     return tensor.computes_in if isinstance(tensor, CopiedWeight) else tensor.dtype
 
 
-def widen(weight: Any, values: Tensor | None, computes_in: torch.dtype, of_halves: bool) -> None:
-    """Makes a weight that has just been copied a `CopiedWeight`, with `values` if given."""
-    if weight in _trained:
+def widen(
+    weight: Any,
+    values: Tensor | None,
+    computes_in: torch.dtype,
+    of_halves: bool,
+    kind: type[CopiedWeight] = CopiedWeight,
+) -> None:
+    """Makes a weight one of that `kind`, with `values` if given."""
+    if weight in _trained and kind is not Follower:
         weight.data = weight.data.to(computes_in)
     elif has_plain_storage(weight) and not isinstance(weight, CopiedWeight):
         weight.grad = None
         weight.data = (weight.data if values is None else values).to(weight.device, torch.float32)
-        weight.__class__ = CopiedWeight
+        weight.__class__ = kind
         weight.computes_in, weight._follows_halves = computes_in, of_halves
 
 
@@ -100,7 +125,7 @@ class Trained:
     """Stands in an optimizer's state, to call `keep_narrow` in a copy. It becomes None there."""
 
     def __init__(self, weights: Sequence[Tensor]) -> None:
-        self._weights = weights
+        self._weights = [weight for weight in weights if not isinstance(weight, Follower)]
 
     def __reduce__(self) -> Any:
         return keep_narrow, (self._weights,)
@@ -114,7 +139,10 @@ class RoundedWeights:
     """Puts 16-bit tensors in the places of a copy's weights, for the time of a call."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._places = _copied_weights(module)
+        if is_follower_layer(module):
+            self._places = _own_weights(module, Follower)
+        else:
+            self._places = _copied_weights(module)
         self._rounded: list[Tensor] = []
 
     def __enter__(self) -> None:
@@ -147,8 +175,14 @@ def grouping_in_the_averages_dtypes(group: Callable[..., Any]) -> Callable[..., 
     return grouped
 
 
+def _own_weights(
+    module: nn.Module, kind: type[CopiedWeight]
+) -> list[tuple[Any, str, CopiedWeight]]:
+    return [(module, name, x) for name, x in module._parameters.items() if type(x) is kind]
+
+
 def _copied_weights(module: nn.Module) -> list[tuple[Any, str, CopiedWeight]]:
-    found = [(module, name, x) for name, x in module._parameters.items() if type(x) is CopiedWeight]
+    found = _own_weights(module, CopiedWeight)
     for child in module._modules.values():
         if child is not None:
             found += _copied_weights(child)

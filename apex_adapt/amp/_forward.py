@@ -16,7 +16,7 @@ from ..weights._master import Master, Separate, separates_of
 from ..weights._masters import before_forward, before_tracing
 from . import _mixed
 from ._casts import disable_casts
-from ._copies import RoundedWeights
+from ._copies import RoundedWeights, dtype_in_calls
 from ._nested import cast_floats
 
 _DTYPE_MISMATCH = re.compile(r"dtype|scalar type|type \(.*\) should be the same")
@@ -61,7 +61,7 @@ class CastForward:
             self = cls(model)
             self._install()
         self.inputs, self.outputs = inputs, outputs
-        self.had_weights = any(param.dtype == inputs for param in model.parameters())
+        self.had_weights = any(dtype_in_calls(x) == inputs for x in model.parameters())
         positions = [i for i, name in enumerate(positional_names(model)) if name in precise_inputs]
         self.precise_inputs = (*precise_inputs, *positions)
 
@@ -132,9 +132,9 @@ class CastForward:
             return cast_to
         found = []
         for param in _parameters(self.model):
-            if param.dtype == cast_to or not param.is_floating_point():
+            if dtype_in_calls(param) == cast_to or not param.is_floating_point():
                 return cast_to
-            found.append(param.dtype)
+            found.append(dtype_in_calls(param))
         if not (self.had_weights and found):
             return cast_to
         halves = [dtype for dtype in found if dtype.itemsize < 4]

@@ -21,9 +21,22 @@ from ..gradients import _arrivals
 from ..gradients._gradients import zero_for_module
 from ..reduce import _torch_ddp as _ddp
 from ..reduce._combine_ddp import AVERAGED_TWICE, forget_equal, start_equal
+from ..weights._master import weights_of
 from ..weights._master_weight import MasterWeight
 from ..weights._weight import Weight
-from . import _casts, _checkpoint, _copies, _dcp, _functions, _model, _optimizer, _outsiders, _widen
+from . import (
+    _casts,
+    _checkpoint,
+    _copies,
+    _dcp,
+    _followers,
+    _functions,
+    _model,
+    _optimizer,
+    _outsiders,
+    _widen,
+)
+from ._admission import keeps_masters
 from ._mixed import HALVES
 from ._options import Options, resolve
 from ._scaler import LossScaler
@@ -123,7 +136,8 @@ def initialize(
     _model.check(all_models, options)
     for optimizer in all_optimizers:
         _optimizer.check(optimizer, options)
-    to_cast = [model for model in all_models if _model.needs_cast(model, options)]
+    followers = _followers_in(all_models, all_optimizers, options)
+    to_cast = [model for model in all_models if _model.needs_cast(model, options, followers)]
     wrappers = _ddp.wrappers_of(p for model in to_cast for p in model.parameters())
     for wrapper in wrappers:
         _ddp.check_rebuildable(wrapper)
@@ -135,8 +149,10 @@ def initialize(
         _amp_state.replaced_runtime.append(activate(chosen))
     setup = _setup_for(all_optimizers, options, chosen.on(device), device)
     trained = {id(p) for o in all_optimizers for group in o.param_groups for p in group["params"]}
+    with_masters = trained if options.master_weights and trained else None
+    is_narrow = any(map(keeps_masters, all_optimizers))
     for model in all_models:
-        _model.prepare(model, options, trained if options.master_weights and trained else None)
+        _model.prepare(model, options, with_masters, followers, is_narrow)
         setup.models.add(model)
     for wrapper in wrappers:
         _ddp.rebuild(wrapper)
@@ -199,6 +215,17 @@ def _trains_halves(models: list[nn.Module], optimizers: list[Optimizer]) -> bool
     ]
     delegates = any(map(_optimizer._delegates, optimizers))
     return bool(halves) and all(map(has_plain_storage, halves)) and not delegates
+
+
+def _followers_in(
+    models: list[nn.Module], optimizers: list[Optimizer], options: Options
+) -> set[int]:
+    """The optimizers of earlier calls count too."""
+    if options.cast_model_type is not options.half_dtype:
+        return set()
+    known = [*optimizers, *(o for setup in _amp_state.setups for o in setup.optimizers)]
+    params = [param for o in known for group in o.param_groups for param in group["params"]]
+    return _followers.find(models, set(map(id, weights_of(params))))
 
 
 def _start_equal(models: list[nn.Module], optimizers: list[Optimizer]) -> None:

@@ -11,7 +11,14 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _torch
-from ..weights._master import InOptimizer, OnHost, Separate, drop_all_masters, master_of
+from ..weights._master import (
+    InOptimizer,
+    OnHost,
+    Separate,
+    drop_all_masters,
+    drop_master,
+    master_of,
+)
 from ..weights._masters import publish_all
 from ..weights._weight import unmake_weights
 from . import _calls, _copies, _overrides, _pretrained
@@ -60,16 +67,25 @@ def check(models: Sequence[nn.Module], options: Options) -> None:
     check_names(models, options)
 
 
-def needs_cast(model: nn.Module, options: Options) -> bool:
-    return bool(_conversions(model, Selection(model, options), options))
+def needs_cast(model: nn.Module, options: Options, followers: Collection[int]) -> bool:
+    selection = Selection(model, options, followers)
+    widens = any(weight in narrowed for weight in selection.followers)
+    return widens or bool(_conversions(model, selection, options))
 
 
-def prepare(model: nn.Module, options: Options, trained: Collection[int] | None) -> None:
+def prepare(
+    model: nn.Module,
+    options: Options,
+    trained: Collection[int] | None,
+    followers: Collection[int],
+    is_narrow: bool,
+) -> None:
     """Casts what has not been cast yet, so a later call takes in what was added to the model.
 
-    `trained` holds the ids of the optimizers' parameters, if there are to be masters.
+    `trained` holds the ids of the optimizers' parameters, if there are to be masters, and
+    `followers` those of a momentum encoder's. `is_narrow` says that an optimizer keeps the masters.
     """
-    selection, dtype = Selection(model, options), options.cast_model_type
+    selection, dtype = Selection(model, options, followers), options.cast_model_type
     is_plain = dtype is None and not options.master_weights
     overrides = _overrides.Overrides if is_plain else _overrides.CastOverrides
     for module in model.modules():
@@ -79,6 +95,8 @@ def prepare(model: nn.Module, options: Options, trained: Collection[int] | None)
     _copies.make_plain(model.parameters())
     for tensor, new_dtype in _conversions(model, selection, options):
         _cast(tensor, new_dtype, trained)
+    for weight in selection.followers:
+        _follow(weight, options.half_dtype, is_narrow)
     for tensor in chain(selection.cast, selection.widened):
         _dtypes_before.setdefault(tensor, tensor.dtype)
     if options.cast_model_outputs is not None or options.keep_fp32:
@@ -122,7 +140,8 @@ def _put_on_cast(model: nn.Module, module: nn.Module) -> bool:
     if not isinstance(module, _torch.BatchNorm):
         holds_wide |= has_wide(tensor for _, tensor in own_tensors(module))
     is_root = module is model
-    _calls.put_on(module, _calls.Cast(id(model), is_root, not (is_root or holds_wide), holds_wide))
+    is_idle, rounds = not (is_root or holds_wide), _copies.is_follower_layer(module)
+    _calls.put_on(module, _calls.Cast(id(model), is_root, is_idle, holds_wide, is_copy=rounds))
     return holds_wide
 
 
@@ -135,6 +154,7 @@ def restore_all() -> None:
     for module in _overrides.remove_all():
         CastForward.take_off(module)
         _pretrained.forget(module)
+        _copies.make_plain(module._parameters.values())
     for model, treatment in _treatments.items():
         for tensor in chain.from_iterable(map(own_numbers, model.modules())):
             if tensor.dtype == treatment.cast_model_type:  # it may have come since the cast
@@ -181,6 +201,16 @@ def _cast(tensor: Tensor, dtype: torch.dtype, trained: Collection[int] | None) -
         Separate(tensor, old)
     elif tensor in narrowed and not old.is_meta:
         OnHost(tensor, old)
+
+
+def _follow(weight: Tensor, dtype: torch.dtype, of_halves: bool) -> None:
+    """An earlier call, which had no optimizer, may have cast the weight."""
+    master = master_of(weight)
+    values = None if master is None else master.read()
+    drop_master(weight)
+    for registry in (_dtypes_before, narrowed):
+        registry.pop(weight, None)
+    _copies.widen(weight, values, dtype, of_halves, _copies.Follower)
 
 
 def _retype(tensor: Tensor, values: Tensor, dtype: torch.dtype) -> None:

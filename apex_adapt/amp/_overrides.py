@@ -215,7 +215,7 @@ def _weights_to_copy(module: nn.Module) -> list[Any]:
     found: list[Any] = []
     for weight in module._parameters.values():
         if isinstance(weight, _copies.CopiedWeight):
-            found.append((weight, None, weight.computes_in, weight._follows_halves))
+            found.append((weight, None, weight.computes_in, weight._follows_halves, type(weight)))
         elif weight is not None and weight.dtype in HALVES:
             if master := master_of(weight):
                 values = standalone(master.read())
@@ -226,8 +226,8 @@ def _weights_to_copy(module: nn.Module) -> list[Any]:
 
 
 def _widen_copies(weights: Iterable[Any]) -> None:
-    for weight, values, computes_in, follows_halves in weights:
-        _copies.widen(weight, values, computes_in, follows_halves)
+    for arguments in weights:
+        _copies.widen(*arguments)
 
 
 def _equip_copy(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from fnmatch import fnmatchcase
 from itertools import chain
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Collection, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -32,9 +32,10 @@ class Selection:
         kept: the modules whose own tensors are not cast to 16 bits.
         widened: the tensors that are to be fp32.
         cast: the tensors that get the model's dtype.
+        followers: the weights that would get it, but stay fp32 and are rounded for each call.
     """
 
-    def __init__(self, model: nn.Module, options: Options) -> None:
+    def __init__(self, model: nn.Module, options: Options, followers: Collection[int] = ()) -> None:
         named = model.named_modules(remove_duplicate=False) if options.keep_fp32 else ()
         modules = [m for name, m in named if any(matches(x, name, m) for x in options.keep_fp32)]
         tensors: set[int] = set()
@@ -50,6 +51,8 @@ class Selection:
         self.cast: list[Tensor] = []
         for module in model.modules():
             self._select(module, tensors, options)
+        self.followers = [x for x in self.cast if id(x) in followers]
+        self.cast = [x for x in self.cast if id(x) not in followers]
 
     def _select(self, module: nn.Module, wide: set[int], options: Options) -> None:
         dtype, numbers = options.cast_model_type, own_numbers(module)
