@@ -17,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .. import _torch
 from ..dispatch._walk import has_plain_storage
 from ._mixed import HALVES, call_mixed
+from ._selection import is_scripted
 
 _trained = WeakIdKeyDictionary()  # the weights that a copied optimizer has
 
@@ -79,6 +80,9 @@ class Follower(CopiedWeight):
 
 
 def is_follower_layer(module: nn.Module) -> bool:
+    """A scripted module counts as one layer, since no Python runs inside it."""
+    if is_scripted(module):
+        return bool(_weights_under(module, Follower))
     kinds = [type(x) is Follower for x in module._parameters.values() if x is not None]
     return bool(kinds) and all(kinds) and not module._modules
 
@@ -139,10 +143,9 @@ class RoundedWeights:
     """Puts 16-bit tensors in the places of a copy's weights, for the time of a call."""
 
     def __init__(self, module: nn.Module) -> None:
-        if is_follower_layer(module):
-            self._places = _own_weights(module, Follower)
-        else:
-            self._places = _copied_weights(module)
+        self._places = _weights_under(
+            module, Follower if is_follower_layer(module) else CopiedWeight
+        )
         self._rounded: list[Tensor] = []
 
     def __enter__(self) -> None:
@@ -156,7 +159,7 @@ class RoundedWeights:
     def __exit__(self, *_: object) -> None:
         is_eager = not torch.compiler.is_compiling()
         for (owner, name, weight), rounded in zip(self._places, self._rounded):
-            if is_eager and owner._parameters.get(name) is not rounded:
+            if is_eager and getattr(owner, name, None) is not rounded:
                 continue  # The call has replaced it.
             owner._parameters[name] = weight
             # A write through `.data`, as in a data-dependent initialization, leaves no version.
@@ -175,17 +178,13 @@ def grouping_in_the_averages_dtypes(group: Callable[..., Any]) -> Callable[..., 
     return grouped
 
 
-def _own_weights(
+def _weights_under(
     module: nn.Module, kind: type[CopiedWeight]
 ) -> list[tuple[Any, str, CopiedWeight]]:
-    return [(module, name, x) for name, x in module._parameters.items() if type(x) is kind]
-
-
-def _copied_weights(module: nn.Module) -> list[tuple[Any, str, CopiedWeight]]:
-    found = _own_weights(module, CopiedWeight)
+    found = [(module, name, x) for name, x in module._parameters.items() if type(x) is kind]
     for child in module._modules.values():
         if child is not None:
-            found += _copied_weights(child)
+            found += _weights_under(child, kind)
     return found
 
 

@@ -12,14 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from ._copies import CopiedWeight
-from ._selection import is_scripted
 from ._state_dict import narrowed
 
 
 def find(models: Sequence[nn.Module], optimized: Collection[int]) -> set[int]:
     """The ids of the untrained fp32 weights with a trained twin, given the optimizers' weights."""
     modules = [module for model in models for module in model.modules()]
-    weights = [pair for module in modules if not is_scripted(module) for pair in _shaped(module)]
+    weights = [pair for module in modules for pair in _shaped(module)]
     trained = {id(x) for x, _ in weights if x.requires_grad and id(x) in optimized}
     shapes = {shape for x, shape in weights if id(x) in trained}
     found = {id(x) for x, shape in weights if shape in shapes and _came_in_fp32(x)}

@@ -198,3 +198,19 @@ def test_a_compiled_forward_may_update_it():
     run(torch.compile(model, backend="aot_eager"), optimizer)
     torch._dynamo.reset()
     assert_follows(model.key)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.parametrize("together", [list, nn.ModuleList])
+def test_a_scripted_teacher_follows(together):
+    student, teacher, x = torch.jit.script(mlp()), torch.jit.script(mlp()), batch(0)[0]
+    initialize(together([student, teacher]), sgd(student), opt_level="O2")
+    start = values(teacher)
+    with torch.no_grad():
+        assert_identical(teacher(x), student(x))
+        for weight in student.parameters():
+            weight.mul_(1.5)
+        UPDATES["add"](list(teacher.parameters()), list(student.parameters()))
+        teacher(x)
+    moved = (values(teacher) - start).norm() / (values(student) - start).norm()
+    assert moved.item() == pytest.approx(1 - M, rel=0.01)
