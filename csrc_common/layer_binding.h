@@ -86,7 +86,8 @@ class Signature {
     int32_t device_type = -1, device_id = -1;
   };
 
-  // Beyond what was lent, its scratch comes from torch's allocator, which orders any reuse by the stream.
+  // Beyond what was lent, its scratch comes from torch's allocator, which orders any reuse by the
+  // stream.
   class TorchCall : public Call {
    public:
     TorchCall(const Argument* arguments, int count, Place place, Lent lent, py::handle like,

@@ -38,8 +38,6 @@ class Proofs(Dict[Hashable, Tuple[Guards, Any]]):
         if len(self) >= _MOST_PROOFS:
             self.clear()
         guards = Guards()
-        if owner is not None:
-            guards.values["training"] = owner.training
         outcome: _Result | str
         try:
             outcome = prove(guards, *args)
