@@ -239,10 +239,8 @@ ATTRIBUTES = {
     ),
     "Reducer": ("_autograd_hook", "_remove_autograd_hooks"),
     "ProcessGroup": ("_get_backend",),
-    "torch.distributed": (
-        "_get_default_store",
-        "_register_comm_hook",
-    ),
+    "torch.distributed": ("_register_comm_hook",),
+    "torch.distributed.distributed_c10d": ("_get_default_store",),
     "PipelineSchedule": ("_has_backward",),
     "Optimizer": ("_opt_called", "_optimizer_step_post_hooks", "_optimizer_step_pre_hooks"),
     "GradScaler": ("_get_scale_async", "_per_optimizer_states"),

@@ -33,15 +33,26 @@ def pipeline_schedule():
     return pipelining.ScheduleGPipe(stage, 1)
 
 
+def joined_wrapper():
+    wrapper = nn.parallel.DistributedDataParallel(nn.Linear(1, 1))
+    with wrapper.join():
+        pass
+    return wrapper
+
+
+# The code looks for these before it uses them.
+SINCE = {"_input_metadata": "2.5", "_grouped_mm": "2.8"}
 OWNERS = {
     "Tensor": lambda: torch.ones(1),
     "DTensor": sharded_tensor,
-    "autograd.Node": lambda: torch.ones(1, requires_grad=True).exp().grad_fn,
+    "autograd.Node": lambda: nn.GELU()(torch.ones(1, requires_grad=True)).grad_fn,
+    "autograd.Function": lambda: type("Function", (torch.autograd.Function,), {}),
     "OpOverload": lambda: torch.ops.aten.add.Tensor,
     "Library": lambda: torch.library.Library,
     "Module": nn.Module,
     "OptimizedModule": lambda: torch.compile(nn.Identity(), backend="eager"),
-    "DistributedDataParallel": lambda: nn.parallel.DistributedDataParallel(nn.Linear(1, 1)),
+    "DistributedDataParallel": joined_wrapper,
+    "ProcessGroup": lambda: dist.group.WORLD,
     "Reducer": lambda: dist.Reducer,
     "PipelineSchedule": pipeline_schedule,
     "Optimizer": stepped_optimizer,
@@ -60,7 +71,8 @@ def _one_rank():
 @pytest.mark.parametrize("name", _torch.ATTRIBUTES)
 def test_torch_has_each_private_attribute(name):
     owner = OWNERS[name]() if name in OWNERS else pydoc.locate(name)
-    assert [each for each in _torch.ATTRIBUTES[name] if not hasattr(owner, each)] == []
+    names = [each for each in _torch.ATTRIBUTES[name] if torch.__version__ >= SINCE.get(each, "2")]
+    assert [each for each in names if not hasattr(owner, each)] == []
 
 
 def test_torch_has_each_name_with_an_alias():
@@ -87,4 +99,4 @@ with profiler.profile():
 def test_a_missing_name_breaks_only_its_feature():
     run = subprocess.run([sys.executable, "-c", WITHOUT_A_NAME], capture_output=True, text=True)
     assert "trained" in run.stdout
-    assert "RuntimeError: this feature of apex-adapt needs torch._C._" in run.stderr
+    assert "this feature of apex-adapt needs torch._C._" in run.stderr

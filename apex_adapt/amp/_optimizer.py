@@ -91,7 +91,7 @@ def _guard(inner: Optimizer, stash: Stash) -> None:
     """After `amp.reset()` the guard passes every call on."""
     original, reference = inner.step, weakref.ref(stash)
 
-    @functools.wraps(getattr(original, "__func__", original))
+    @_like(original)
     def guarded(self: Any, *args: Any, **kwargs: Any) -> Any:
         stash = reference()
         if stash is None or stash.is_stepping:
@@ -255,11 +255,25 @@ def detach(optimizer: Optimizer) -> None:
         optimizer._start_engine()
 
 
+def _like(method: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """`functools.wraps`, without the compiler's marks, by which it would call `method` instead."""
+
+    def decorate(wrapper: Callable[..., Any]) -> Callable[..., Any]:
+        function = getattr(method, "__func__", method)
+        marks = {
+            name: x for name, x in getattr(function, "__dict__", {}).items() if "dynamo" not in name
+        }
+        vars(wrapper).update(marks)
+        return functools.update_wrapper(wrapper, function, updated=())
+
+    return decorate
+
+
 def _posing_as(stash: Stash, method: Callable[..., Any]) -> Callable[..., Any]:
     """`method`, with the signature of what it replaces, and any mark that a scheduler left."""
     original = stash.original(method.__name__)
 
-    @functools.wraps(getattr(original, "__func__", original))
+    @_like(original)
     def posing(self: Any, *args: Any, **kwargs: Any) -> Any:
         return method(stash, self, *args, **kwargs)
 
