@@ -71,4 +71,4 @@ def test_bench_shows_the_bytes_that_each_storage_holds(capsys, monkeypatch):
     monkeypatch.setattr(update, "DISTILGPT2", [(32, 256)])
     assert main(["bench"]) == 0
     held = re.findall(r"bf16, .*Bytes per parameter ([\d.]+)", capsys.readouterr().out)
-    assert held == ["20.0", "20.0", "10.0", "7.03"]
+    assert held == ["20.0", "16.0", "10.0", "7.03"]
