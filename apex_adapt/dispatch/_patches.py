@@ -171,6 +171,13 @@ def fake_gradients() -> Iterator[None]:
 
 
 @Patch
+def watched_data(watch: Callable[[Any], Any]) -> Iterator[None]:
+    """While fused layers recompute, on every release: a write through `.data` leaves no trace."""
+    with _replaced(torch.Tensor, "data", watch(torch.Tensor.data)):
+        yield
+
+
+@Patch
 def optimizer_steps(hook: Callable[..., None]) -> Iterator[None]:
     """Under amp, on every release: only this shows an optimizer that amp was never given."""
     with register_optimizer_step_pre_hook(hook):

@@ -5,11 +5,11 @@ Straight-through quantizers do that to a layer's input, as in `x.data = x.data.s
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterator
+from typing import Any
 
 from torch import Tensor, nn
 
-from ...dispatch._patches import Patch, _replaced
+from ...dispatch._patches import watched_data
 
 
 class _WatchedData:
@@ -28,13 +28,6 @@ class _WatchedData:
         if not isinstance(tensor, nn.Parameter):
             self.uses += 1
         self._original.__set__(tensor, value)
-
-
-@Patch
-def watched_data(watch: Callable[[Any], Any]) -> Iterator[None]:
-    """While fused layers recompute, on every release: a write through `.data` leaves no trace."""
-    with _replaced(Tensor, "data", watch(Tensor.data)):
-        yield
 
 
 def data_uses() -> object:

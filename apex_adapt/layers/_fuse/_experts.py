@@ -13,12 +13,12 @@ from torch import Tensor
 
 from .._experts import experts
 from .._op import FLOATS
+from ._gate import KERNELS
 from ._gates import GatedExperts, find_experts
 from ._swap import Swap, is_ordinary, is_traced, note_unfused
 
 _NAME = "apex_adapt"
 _REPLACED = ("auto", "grouped_mm")
-_ACTIVATIONS = {"silu": "silu", "tanh": "gelu", "none": "exact_gelu"}
 
 
 class GroupedExperts(GatedExperts):
@@ -70,7 +70,7 @@ def _arguments(
         return None
     gate_up, down = (x.mT if module.is_transposed else x for x in matrices)
     gate = module._gate_for(gate_up.shape[1], hidden)
-    return (gate_up, down, _ACTIVATIONS[gate.activation]) if gate and gate.gate_first else None
+    return (gate_up, down, KERNELS[gate.activation]) if gate and gate.gate_first else None
 
 
 def _moe() -> Any:

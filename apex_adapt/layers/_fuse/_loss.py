@@ -18,9 +18,10 @@ from ...amp._nested import map_leaves
 from .._arguments import autocast_dtype, is_transformed
 from ._lazy import in_memory
 from ._logits import LazyProjection, Logits, Projection, modes
+from ._proofs import Unproven
 from ._steps import Formula
 from ._swap import Fused, Swap, is_ordinary
-from ._trial import Unproven, argument_names
+from ._trial import argument_names
 
 _LABEL_NAMES = ("labels", "targets")
 _NOT_FUSED = "The loss is not fused, and all the logits are made"

@@ -25,7 +25,6 @@ from ... import _torch
 from ...amp._nested import leaves, map_leaves
 from .._arguments import autocast_dtype
 from .._guards import Guards
-from ._proofs import Unproven as Unproven
 from ._sandbox import Sandbox, Seen
 
 _OPERATORS = ("add", "sub", "mul", "truediv", "pow")
