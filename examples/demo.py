@@ -59,7 +59,7 @@ def llama(shape: training.Shape) -> TinyLlama:
 
 
 def compare() -> None:
-    shape = training.SMOLLM2._replace(batch=(1, 512))
+    shape = training.SMOLLM2
     # Many CPUs cannot multiply bf16 matrices, and stock PyTorch is then at its best in fp32.
     autocast = apex_adapt.device().type != "cpu"
     precision = "bf16 autocast" if autocast else "fp32"
@@ -69,7 +69,7 @@ def compare() -> None:
         "apex-adapt, bf16 and 8-bit state": training.ours_compact,
     }
     print(
-        f"\nA step of a Llama with SmolLM2-135M's widths and depth, on {shape.batch[1]} tokens:",
+        f"\nA step of a Llama with SmolLM2-135M's widths and depth, on {shape.batch[1]:,} tokens:",
         flush=True,
     )
     results = training.compare(llama, shape, recipes, rounds=2)

@@ -390,7 +390,8 @@ class Gradients:
             store.settle()
         has_sums = stores[0].any() or (self.own is not stores[0] and self.own.any())
         if has_sums:
-            if overflow.skip is not None:
+            # An optimizer that shares a weight may have just wiped its inf.
+            if overflow.skip is not None and not any(x.is_in_block for x in self._sharers):
                 overflow.skip = self.own.unless_zeroed(overflow.skip)
             for store in stores:
                 if overflow.repeated is not None:
