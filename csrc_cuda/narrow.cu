@@ -71,9 +71,19 @@ struct NarrowBatch : NarrowRows<Rule> {
   }
 };
 
-// With three slots, a thread needs more registers than two resident blocks would leave it.
+// With three slots, a thread needs more registers than two resident blocks would leave it. On 12.0
+// so it does for two more rules.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1200
 template <class Rule>
-__global__ void __launch_bounds__(kThreads, Rule::kSlots > 2 ? 1 : 2)
+constexpr bool kIsLarge =
+    Rule::kSlots > 2 || std::is_same_v<Rule, Lamb> || std::is_same_v<Rule, BertAdam>;
+#else
+template <class Rule>
+constexpr bool kIsLarge = Rule::kSlots > 2;
+#endif
+
+template <class Rule>
+__global__ void __launch_bounds__(kThreads, kIsLarge<Rule> ? 1 : 2)
     narrow_update_kernel(const NarrowBatch<Rule> __grid_constant__ batch, const float* factor,
                          const float* skip) {
   if (is_set(skip)) return;

@@ -54,7 +54,13 @@ class _Alias(_TakesHalves):
         return copy.deepcopy(self.as_subclass(Tensor), memo)
 
 
-class CopiedWeight(_TakesHalves, nn.Parameter):
+class _Exact(type(nn.Parameter)):  # type: ignore[misc]
+    """In torch 2.4 a parameter of any tensor subclass passes for every kind of `Parameter`."""
+
+    __instancecheck__ = type.__instancecheck__
+
+
+class CopiedWeight(_TakesHalves, nn.Parameter, metaclass=_Exact):
     """A weight of a copy.
 
     Attributes:

@@ -327,4 +327,6 @@ def drop_master(weight: Tensor) -> None:
 def drop_all_masters() -> None:
     for master in list(_masters.values()):
         master.release()
+    if Separate.is_traced and torch.__version__ < "2.7":  # Its compiler has no guard on the flag.
+        torch.compiler.reset()
     Separate.is_traced = False

@@ -465,6 +465,7 @@ def disagreement(setup, actions, folder, sides=(UnderAmp, Side)):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         warnings.filterwarnings("ignore", "gradients are still inf or NaN")
+        warnings.filterwarnings("ignore", "`torch.cpu.amp.autocast")  # torch 2.4's own call
         try:
             ours, plain = (side(setup, profile_for(setup, folder)) for side in sides)
             for action in [*actions, actions[0]._replace(kind="finish", side="model")]:

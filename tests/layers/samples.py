@@ -97,7 +97,9 @@ def _log_probs(dtype):
 def _experts(dtype):
     index = torch.tensor([[2, 0], [0, 2], [3, 0]])
     inputs = [_randn(*shape, dtype=dtype) for shape in ([3, 4], [3, 2], [4, 8, 4], [4, 4, 4])]
-    return lambda x, w, a, b: layers.experts(x, index.to(x.device), w, a / 2, b / 2), inputs
+    for weight in inputs[2:]:
+        weight.detach().div_(2)
+    return lambda x, w, a, b: layers.experts(x, index.to(x.device), w, a, b), inputs
 
 
 def _focal_loss(dtype):
