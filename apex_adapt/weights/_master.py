@@ -196,9 +196,11 @@ class Separate(Master):
         if weight.dtype is not self.dtype or weight.shape != self.param.shape:
             self._follow_conversion(weight, is_written)
         elif self._base is not None:
-            # Either side may have been written to. The weight wins wherever it has changed.
+            # Either side may have been written to. The weight wins wherever it has changed, unless
+            # both have moved together, as in the replay of a captured step.
             master, now = self.values.data, weight.detach().to(self.param.device)
-            master.copy_(master.where(now == self._base.to(now.device), now))
+            stays = (now == self._base.to(now.device)) | (now == master.to(now.dtype))
+            master.copy_(master.where(stays, now))
             (weight.detach() if is_written else weight.data).copy_(master)
         elif is_written:
             weight.detach().copy_(self.values)
