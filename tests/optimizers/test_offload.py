@@ -9,6 +9,7 @@ from torch import nn
 
 import apex_adapt
 from apex_adapt import amp, optimizers
+from apex_adapt.dispatch._runtime import runtime
 from apex_adapt.optimizers import _offload
 from tests.training import Dot, backward, initialize
 
@@ -32,6 +33,8 @@ class Run:
     """An offloaded one is on the profile's device. The other has the same kernels, on the CPU."""
 
     def __init__(self, mode, storage, offload):
+        if ("bf16" in mode or storage != "fp32") and not runtime().profile.supports_bfloat16:
+            pytest.skip("needs bfloat16")
         self.model = OnDevice(SHAPES).to(apex_adapt.device() if offload else "cpu")
         options = {"lr": 0.01, "storage": storage, "offload": offload}
         self.optimizer = optimizers.FusedAdamW(self.model.parameters(), **options)
