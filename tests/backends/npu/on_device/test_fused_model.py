@@ -9,6 +9,7 @@ import apex_adapt
 from apex_adapt import layers
 from apex_adapt.layers._fuse import _recompute
 from examples.tiny_llama import TinyLlama
+from tests.backends.npu import simulator
 
 pytestmark = pytest.mark.filterwarnings("ignore:Cannot create tensor with internal format")
 
@@ -29,6 +30,8 @@ def test_a_model_is_proved_on_the_device_and_makes_its_results_again(
 
     if "chip=Ascend910A" in apex_adapt.explain():
         pytest.skip("torch_npu's own attention fails on the simulated 910A")
+    if simulator.device and torch.__version__ < "2.8":
+        pytest.skip("torch_npu 2.7.1 makes its causal mask where the simulator cannot see it")
     use_profile("strict: false")
     monkeypatch.setattr(_recompute, "_LEAST_ELSEWHERE", 1)
     plain, tokens = TinyLlama(11, 32, 48, layers=1, heads=2).npu(), torch.randint(11, (2, 4)).npu()
