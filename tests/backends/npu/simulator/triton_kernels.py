@@ -29,7 +29,8 @@ _variants = []  # each kernel that has been launched, with its signature and its
 def interpret_on(device):
     properties = {"num_vectorcore": CORES}
     utils = SimpleNamespace(get_device_properties=lambda index: properties)
-    driver.set_active(SimpleNamespace(utils=utils))
+    # torchao asks for the benchmarker as it is imported.
+    driver.set_active(SimpleNamespace(utils=utils, get_benchmarker=lambda: None))
     _mend_the_interpreter()
 
     builder, executor = interpreter.interpreter_builder, interpreter.GridExecutor
