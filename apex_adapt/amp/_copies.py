@@ -77,7 +77,7 @@ class CopiedWeight(_TakesHalves, nn.Parameter, metaclass=_Exact):
         return nn.Parameter, (_values(self), self.requires_grad)
 
 
-class Follower(CopiedWeight):
+class Follower(CopiedWeight):  # type: ignore[metaclass]
     """A weight of a momentum encoder.
 
     Only the call of its own layer rounds it, because the model's `forward` may well update it.
