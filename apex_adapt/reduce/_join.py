@@ -6,7 +6,7 @@ differ, and from then on the ranks would take different steps.
 
 from __future__ import annotations
 
-from functools import partial
+import weakref
 from typing import Any
 
 import torch.distributed as dist
@@ -20,7 +20,20 @@ from ..weights._master import low_bits_of, separates_of
 
 
 def even_out_after_join(wrapper: Any) -> None:
-    vars(wrapper)["_sync_final_model"] = partial(_sync_final_model, wrapper)
+    vars(wrapper)["_sync_final_model"] = _SyncFinalModel(wrapper)
+
+
+class _SyncFinalModel:
+    """The wrapper's method. A cycle would keep its buckets and its process group alive."""
+
+    def __init__(self, wrapper: Any) -> None:
+        self._wrapper = weakref.ref(wrapper)
+
+    def __call__(self, is_last_joiner: bool) -> None:
+        _sync_final_model(self._wrapper(), is_last_joiner)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _SyncFinalModel, (self._wrapper(),)
 
 
 def _sync_final_model(wrapper: Any, is_last_joiner: bool) -> None:

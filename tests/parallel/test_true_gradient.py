@@ -1,6 +1,8 @@
 """One true gradient on several ranks, against fp32 torch under its own DDP."""
 
+import copy
 import tempfile
+import weakref
 from contextlib import ExitStack, contextmanager, nullcontext
 
 import pytest
@@ -170,3 +172,18 @@ def test_a_new_sharded_optimizer_trains_while_the_old_one_lives(rank):
         return model.state_dict()
 
     torch.testing.assert_close(weights(parallel.DistributedFusedAdam), weights(torch.optim.AdamW))
+
+
+def test_a_wrapper_is_freed_at_once_and_can_be_copied(rank):
+    """One that outlives its function keeps gloo's threads running while Python exits."""
+    model = nn.Linear(4, 4).to(apex_adapt.device())
+    optimizer = optimizers.FusedSGD(model.parameters(), lr=0.1)
+    initialize(model, optimizer, opt_level="O2")
+    net = DistributedDataParallel(model)
+    backward(net(torch.ones(4).to(apex_adapt.device())).sum(), optimizer)
+    optimizer.step()
+    with copy.deepcopy(net).join():
+        pass
+    reference = weakref.ref(net)
+    del net
+    assert reference() is None
