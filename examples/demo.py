@@ -90,6 +90,7 @@ def compare() -> None:
         "    optimizer = optimizers.FusedAdam(model.parameters())\n"
         f"Here that gave {gain(ours)}.\n"
         f'With O2 in bf16 and storage="8bit" too, it gave {gain(compact)}.\n'
+        "That way is fast only on a device with instructions for bf16.\n"
         "docs/memory.md says how to fit a model of 8 billion parameters on one card."
     )
 
