@@ -58,7 +58,6 @@ if TYPE_CHECKING:
     import torch as private
     import torch._guards
     import torch._subclasses
-    import torch.utils._device
     import torch.utils._foreach_utils
     import torch.utils._python_dispatch
     import torch.utils._pytree
@@ -131,7 +130,6 @@ kineto_available = private._C._autograd.kineto_available
 # Modules, tensors and optimizers.
 BatchNorm = private.nn.modules.batchnorm._BatchNorm
 assert_async = private._assert_async
-device_constructors = private.utils._device._device_constructors
 flatten_dense_tensors = private._utils._flatten_dense_tensors
 foreach_supported_types: list[list[Any]] = [
     private.utils._foreach_utils._foreach_supported_types,
@@ -152,6 +150,12 @@ def is_compiler_at_work() -> bool:
 def disable_dynamo(function: _Function) -> _Function:
     """`torch.compiler.disable`, which imports the compiler only at the first call."""
     return cast(_Function, torch._disable_dynamo(function))  # type: ignore[attr-defined]
+
+
+def assume_constant_result(function: _Function) -> _Function:
+    """The compiler runs the function once, as it traces. torch's decorator would import it."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def subclass_variable() -> Any:

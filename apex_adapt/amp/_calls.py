@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
+from ..optimizers._storage import HALVES
 from ..weights._master import separates_of
 from ..weights._masters import before_forward, before_tracing
 from . import _casts, _frames, _mixed
@@ -260,5 +261,5 @@ _torch.skip_frames_of(_run)
 
 
 def _rounded_for(module: nn.Module, values: Any) -> Any:
-    half = next((x.dtype for x in module.parameters() if x.dtype in _mixed.HALVES), None)
+    half = next((x.dtype for x in module.parameters() if x.dtype in HALVES), None)
     return values if half is None else cast_floats(values, half)

@@ -16,7 +16,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _torch
 from ..dispatch._walk import has_plain_storage
-from ._mixed import HALVES, call_mixed
+from ..optimizers._storage import HALVES
+from ._mixed import call_mixed
 from ._selection import is_scripted
 
 _trained = WeakIdKeyDictionary()  # the weights that a copied optimizer has

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ..weights._master import Master, Separate, separates_of
 from ..weights._masters import before_forward, before_tracing
 from . import _mixed
+from ._calls import is_wrapper
 from ._casts import disable_casts
 from ._copies import RoundedWeights, dtype_in_calls
 from ._nested import cast_floats
@@ -237,10 +238,7 @@ def _new_forward(original: Callable[..., Any]) -> Callable[..., Any]:
 def inner_forward(model: nn.Module) -> Any:
     """The bound method that `model.forward` runs, inside amp's casts if it has those."""
     forward = vars(model)["_amp_forward"]._original() if _is_ours(model.forward) else model.forward
-    function = getattr(forward, "__func__", None)
-    if function is not None and getattr(function, "_amp_wrapper", None) is function:
-        return MethodType(type(model).forward, model)
-    return forward
+    return MethodType(type(model).forward, model) if is_wrapper(forward) else forward
 
 
 def _is_ours(forward: Any) -> bool:

@@ -19,6 +19,7 @@ from ..dispatch._shards import mesh_device
 from ..dispatch._walk import has_plain_storage
 from ..gradients import _arrivals
 from ..gradients._gradients import zero_for_module
+from ..optimizers._storage import HALVES
 from ..reduce import _torch_ddp as _ddp
 from ..reduce._combine_ddp import AVERAGED_TWICE, forget_equal, start_equal
 from ..weights._master import weights_of
@@ -37,7 +38,6 @@ from . import (
     _widen,
 )
 from ._admission import keeps_masters
-from ._mixed import HALVES
 from ._options import Options, resolve
 from ._scaler import LossScaler
 from ._state import Setup, _amp_state
@@ -129,7 +129,7 @@ def initialize(
     params = [param for model in all_models for param in model.parameters()]
     device = mesh_device(params) or home_device(params)
     chosen = runtime() if profile is None else prepare(profile, "amp.initialize")
-    dtypes = {_copies.dtype_in_calls(x) for model in all_models for x in model.parameters()}
+    dtypes = set(map(_copies.dtype_in_calls, params))
     options = resolve(given, chosen.on(device).profile, _amp_state.hard_override, dtypes)
     if options.opt_level == "O1" and _trains_halves(all_models, all_optimizers):
         options = replace(options, master_weights=True)  # They would round small updates away.

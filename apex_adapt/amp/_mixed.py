@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .. import _torch
+from ..optimizers._storage import HALVES
 from ._cast_lists import HALF, RECURRENT
 from ._nested import leaves, map_leaves
 
-HALVES = (torch.float16, torch.bfloat16)
 WIDE = (torch.float32, torch.float64)
 
 _IS_TRACEABLE = torch.__version__ >= "2.7"

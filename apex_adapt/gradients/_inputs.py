@@ -19,13 +19,10 @@ _scaled = WeakIdKeyDictionary()  # each input's factor, with its gradient's id a
 
 
 def note_scaled(inputs: list[Tensor], inv_scale: Tensor, found_inf: Tensor | None) -> None:
-    factor = inv_scale.clone()
+    factor = inv_scale.clone() if found_inf is None else inv_scale.masked_fill(found_inf != 0, 0)
     for leaf in inputs:
         if leaf.grad is not None:
-            _scaled[leaf] = (
-                factor if found_inf is None else factor.masked_fill(found_inf != 0, 0),
-                (id(leaf.grad), leaf.grad._version),
-            )
+            _scaled[leaf] = factor, (id(leaf.grad), leaf.grad._version)
 
 
 def make_parameters(tensors: Iterable[Tensor]) -> None:

@@ -121,8 +121,9 @@ class GradStore:
             self.wipe(overflowed)
         factor = _product(_unless(overflowed, scale), factor)
         if factor is not None:
-            with_graphs = self._take_differentiable(self.slots.read())
-            self._rescale(factor, x=self.slots.read_for_writing())
+            grads = self.slots.read()
+            with_graphs = self._take_differentiable(grads)
+            self._rescale(factor, x=self.slots.apart(self.slots.read() if with_graphs else grads))
             for row, grad in with_graphs.items():
                 self.weights[row]._grad = _times(grad, factor, grad.dtype)
 

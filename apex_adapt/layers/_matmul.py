@@ -7,6 +7,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
+from .. import _torch
 from ..amp import _widen
 from ..dispatch._runtime import runtime
 from ._weight_grad import weight_grad
@@ -37,13 +38,10 @@ def multiply(
     return out
 
 
+@_torch.assume_constant_result
 def widens_quickly(dtype: torch.dtype, device: torch.device) -> bool:
     """Whether `multiply` loses no time if it may not round."""
     return device.type == "cpu" or bool(runtime().on(device).backend.wide_matmul(dtype, device))
-
-
-# What `torch.compiler.assume_constant_result` does, without importing the compiler for it.
-vars(widens_quickly)["_dynamo_marked_constant"] = True
 
 
 def _at_once(a: Tensor, b: Tensor, out: Tensor, start: Tensor | None) -> Tensor:

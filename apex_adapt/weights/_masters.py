@@ -64,14 +64,11 @@ def before_tracing() -> None:
     assert Separate.is_traced  # The compiler guards on this, so it traces again after a reset.
 
 
+@_torch.assume_constant_result
 def _mark_traced() -> None:
     Separate.is_traced = True
     with _torch.disable_dispatch_modes():
         publish(list(unsettled))
-
-
-# The compiler runs it once as it traces. `assume_constant_result` would import the compiler.
-vars(_mark_traced)["_dynamo_marked_constant"] = True
 
 
 class _Values(NamedTuple):

@@ -155,15 +155,12 @@ def with_memory(function: str, args: Any) -> Any:
     return map_leaves(in_memory, args) if function in _READ_MEMORY else args
 
 
+@_torch.assume_constant_result
 def name_of(func: Any) -> str:
     """That of the function, or of the property that it gets."""
     if getattr(func, "__name__", "") == "__get__":
         func = getattr(func.__self__, "fget", func.__self__)
     return getattr(func, "__name__", "")
-
-
-# What `torch.compiler.assume_constant_result` does, without importing the compiler for it.
-vars(name_of)["_dynamo_marked_constant"] = True
 
 
 def _can_postpone(func: Any, arguments: Any, lineage: Lineage, device: torch.device) -> bool:

@@ -167,14 +167,11 @@ def _warn_of_logits(reason: str) -> None:
         warnings.warn(f"{_NOT_FUSED}: {reason}", stacklevel=2)
 
 
+@_torch.assume_constant_result
 def _compiler_traces_logits() -> bool:
     if torch.__version__ < "2.8":
         warnings.warn(f"{_NOT_FUSED}: compiling it needs torch 2.8", stacklevel=2)
     return torch.__version__ >= "2.8"
-
-
-# What `torch.compiler.assume_constant_result` does, without importing the compiler for it.
-vars(_compiler_traces_logits)["_dynamo_marked_constant"] = True
 
 
 def _path_to(module: nn.Module, name: str) -> list[Any]:
