@@ -21,9 +21,21 @@ FACTORIES = {
         modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES, hf.AutoModelForSeq2SeqLM
     ),
 }
+# `tiny` cannot shrink these, or torch alone cannot run them on tokens or after `.bfloat16()`.
+LEFT_OUT = """
+    axk1 bailing_hybrid bamba blt cohere_compass_text dbrx deepseek_v2 dory dots1 dots3_note
+    dots3_note_text encoder-decoder ernie4_5_moe falcon_h1 gemma3n gemma3n_text gemma4
+    gemma4_assistant gemma4_text gemma4_unified gemma4_unified_assistant gemma4_unified_text git
+    gpt_neo granite_speech granite_speech_plus granitemoehybrid hunyuan_v1_dense hunyuan_v1_moe
+    inkling2_loop_text inkling2_text kimi_linear kolibri1_1 laguna lfm2_moe longcat_flash mamba2
+    ministral musicgen musicgen_melody nemo_speechlm nemotron phi4_multimodal qwen4 qwen4_exp
+    qwen4_exp_text qwen4_moe qwen4_moe_text qwen4_text recurrent_gemma reformer vibevoice_asr
+    voxtral_realtime xlm xlnet xlstm xmod youtu zamba zamba2 zaya
+"""
+NAMES = sorted(FACTORIES.keys() - LEFT_OUT.split())
 # These declare fp32 parts, or add a table of positions that they rebuild for a longer input.
 CHOSEN = ["deepseek_v3", "gpt_oss", "m2m_100", "t5", "xglm"]
-SAMPLE = {*CHOSEN, *random.Random(0).sample(sorted(FACTORIES), 16)}
+SAMPLE = {*CHOSEN, *random.Random(0).sample(NAMES, 16)}
 
 # The first pattern that matches a config's key gives its size.
 SIZES = {
@@ -63,9 +75,7 @@ def tiny(name):
         values["head_dim"] = 4
     config = type(default).from_dict(values)
     with torch.device("meta"):
-        size = FACTORIES[name].from_config(copy.deepcopy(config)).num_parameters()
-    if size > 5e6:
-        raise ValueError(f"it still has {size} parameters")
+        assert FACTORIES[name].from_config(copy.deepcopy(config)).num_parameters() <= 5e6
     return FACTORIES[name].from_config(config, dtype=torch.float32).eval()
 
 
@@ -87,7 +97,7 @@ def stock(model):
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(x, marks=() if x in SAMPLE else pytest.mark.exhaustive) for x in FACTORIES],
+    [pytest.param(x, marks=() if x in SAMPLE else pytest.mark.exhaustive) for x in NAMES],
 )
 def test_o2_is_about_as_close_to_fp32_as_a_plain_conversion(name):
     """Rounding can flip a router's choice, on either side. A fault would show with each seed."""
@@ -96,13 +106,8 @@ def test_o2_is_about_as_close_to_fp32_as_a_plain_conversion(name):
 
 def is_as_close(name, seed):
     torch.manual_seed(seed)
-    try:
-        model = tiny(name)
-        exact, converted = stock(copy.deepcopy(model)), stock(copy.deepcopy(model).bfloat16())
-    except Exception as error:
-        if name in CHOSEN:
-            raise
-        pytest.skip(f"torch alone cannot run it at this size: {error}")
+    model = tiny(name)
+    exact, converted = stock(copy.deepcopy(model)), stock(copy.deepcopy(model).bfloat16())
     optimizer = torch.optim.SGD(model.parameters())
     initialize(model, optimizer, opt_level="O2", half_dtype=torch.bfloat16)
     loss = loss_of(model)
