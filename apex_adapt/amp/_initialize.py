@@ -17,7 +17,7 @@ from ..dispatch import _patches
 from ..dispatch._runtime import Runtime, activate, home_device, prepare, runtime
 from ..dispatch._shards import mesh_device
 from ..dispatch._walk import has_plain_storage
-from ..gradients import _arrivals
+from ..gradients import _arrivals, _torch_clip
 from ..gradients._gradients import zero_for_module
 from ..optimizers._storage import HALVES
 from ..reduce import _torch_ddp as _ddp
@@ -282,6 +282,7 @@ def _set_process_wide_effects() -> None:
         _patches.foreach_types.apply(MasterWeight, Weight)
         _patches.fake_gradients.apply()
         _patches.module_zero_grad.apply(zero_for_module)
+        _patches.norm_clip.apply(_torch_clip.fusing)
         _patches.optimizer_steps.apply(_outsiders.before_step)
     _dcp.name_masters(any(x.master_weights for x in chosen))
 

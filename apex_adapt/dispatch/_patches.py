@@ -32,14 +32,17 @@ class Patch:
     def __init__(self, change: Callable[..., Iterator[None]]) -> None:
         self.__doc__ = change.__doc__
         self._change, self._applied = contextmanager(change), ExitStack()
+        self.is_applied = False
         _all.append(self)
 
     def apply(self, *args: Any) -> None:
         """Replaces any earlier application."""
         self.undo()
         self._applied.enter_context(self._change(*args))
+        self.is_applied = True
 
     def undo(self) -> None:
+        self.is_applied = False
         self._applied.close()
 
 
@@ -156,6 +159,20 @@ def module_zero_grad(clear: Callable[[Iterable[Any], bool], None]) -> Iterator[N
 
 
 @Patch
+def norm_clip(decorate: Decorator) -> Iterator[None]:
+    """Under amp, on every release, for speed alone: `clip_grad_norm_` would read each `.grad`.
+
+    Scripts import it by name, so what is replaced is the function that its decorator calls.
+    """
+    public: Any = torch.nn.utils.clip_grad.clip_grad_norm_
+    with ExitStack() as stack:
+        for cell in getattr(public, "__closure__", None) or ():
+            if cell.cell_contents is getattr(public, "__wrapped__", public):
+                stack.enter_context(_replaced(cell, "cell_contents", decorate(cell.cell_contents)))
+        yield
+
+
+@Patch
 def fake_gradients() -> Iterator[None]:
     """Under amp, on every release: a fake tensor refuses a gradient that is wider than it.
 
@@ -172,8 +189,10 @@ def fake_gradients() -> Iterator[None]:
 
 @Patch
 def watched_data(watch: Callable[[Any], Any]) -> Iterator[None]:
-    """While fused layers recompute, on every release: a write through `.data` leaves no trace."""
-    with _replaced(torch.Tensor, "data", watch(torch.Tensor.data)):
+    """In a fused model, on every release: a write through these aliases leaves no trace."""
+    with ExitStack() as stack:
+        for name in ("data", "numpy", "__dlpack__"):
+            stack.enter_context(_replaced(torch.Tensor, name, watch(getattr(torch.Tensor, name))))
         yield
 
 
@@ -181,6 +200,20 @@ def watched_data(watch: Callable[[Any], Any]) -> Iterator[None]:
 def optimizer_steps(hook: Callable[..., None]) -> Iterator[None]:
     """Under amp, on every release: only this shows an optimizer that amp was never given."""
     with register_optimizer_step_pre_hook(hook):
+        yield
+
+
+@Patch
+def added_groups(added: Callable[[Iterable[Any]], None]) -> Iterator[None]:
+    """Once a block has reached a plain leaf, on every release: nothing shows that one is trained."""
+    original = torch.optim.Optimizer.add_param_group
+
+    @wraps(original, updated=())
+    def add_param_group(optimizer: torch.optim.Optimizer, param_group: dict[str, Any]) -> None:
+        original(optimizer, param_group)
+        added(optimizer.param_groups[-1]["params"])
+
+    with _replaced(torch.optim.Optimizer, "add_param_group", add_param_group):
         yield
 
 

@@ -113,6 +113,8 @@ class Block:
 
     def _open_strays(self, leaves: list[Tensor]) -> None:
         """Opens those of `leaves` that are parameters in no optimizer."""
+        if not all(map(_is_parameter, leaves)):
+            _inputs.find_trained()
         self._inputs += [leaf for leaf in leaves if not _is_parameter(leaf)]
         weights = [leaf for leaf in leaves if _is_parameter(leaf) and self._lacks(leaf)]
         if weights:

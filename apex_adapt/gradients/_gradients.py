@@ -120,6 +120,16 @@ class Gradients:
     def shares_weights(self) -> bool:
         return bool(self._sharers)
 
+    @property
+    def is_complete_and_unread(self) -> bool:
+        """The whole gradients wait in the ledger, checked, and a clip would need no other rank."""
+        ledger = self.store.ledger
+        if ledger.deferred is None or ledger.deferred.survey.of_shards or ledger.refusal:
+            return False
+        if self._open or self._sharers or self.own is not self.store:
+            return False
+        return self.policy.checks and self._is_checked and not self.reducer.has_unsent
+
     def state_buffers(self, slot: str) -> FlatBuffers | None:
         """Where one slot of optimizer state should live, if not in tensors of its own."""
         return self.combined.state_buffers(slot) if self.combined else None

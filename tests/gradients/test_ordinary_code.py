@@ -122,13 +122,32 @@ def test_a_new_stock_optimizer_that_no_block_names(run):
 def test_a_plain_tensor_in_an_optimizer_of_its_own(run):
     optimizer, alpha = run.set_up(), torch.ones(1, requires_grad=True)
     its_own = torch.optim.SGD([alpha], lr=0.1)
-    for step in range(3):
+    for _ in range(3):
         its_own.zero_grad()
         run.backward(optimizer, alpha.sum())
-        if step:
-            nn.utils.clip_grad_norm_([alpha], 10.0)
+        nn.utils.clip_grad_norm_([alpha], 10.0)
         its_own.step()
     return alpha - 1
+
+
+@in_each("O1", "O2 fused")
+def test_a_plain_tensor_whose_optimizer_is_made_after_its_gradient(run):
+    optimizer, alpha = run.set_up(), torch.ones(1, requires_grad=True)
+    run.backward(optimizer, alpha.sum())
+    its_own = torch.optim.SGD([alpha], lr=0.1)
+    nn.utils.clip_grad_norm_([alpha], 10.0)
+    its_own.step()
+    return alpha - 1
+
+
+def test_an_optimizer_is_refused_a_scaled_gradient_that_was_edited():
+    run, alpha = Script(*WAYS["O2 fused"]), torch.ones(1, requires_grad=True)
+    run.backward(run.set_up(), alpha.sum())
+    alpha.grad.clamp_(max=10)
+    with pytest.raises(RuntimeError, match="before it was in any optimizer"):
+        torch.optim.SGD([alpha])
+    alpha.grad.zero_()
+    torch.optim.SGD([alpha])
 
 
 @in_each()
