@@ -22,10 +22,12 @@ from ..weights._master import separates_of
 from ..weights._masters import before_forward, before_tracing
 from . import _casts, _frames, _mixed
 from ._copies import RoundedWeights
-from ._nested import cast_floats
+from ._nested import cast_floats, map_leaves
+from ._selection import is_scripted
 
 _CALL = "_call_impl"
 _REPLICATE = "_replicate_for_data_parallel"
+_SCRIPT = "__prepare_scriptable__"
 _FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "lightning_fabric")
 
 _Function = Callable[..., Any]
@@ -71,11 +73,14 @@ class Autocast(Calls):
         half: the model's own dtype, or None in a module that is kept in fp32.
         has_masters: the model came with 16-bit weights to train.
         wraps_forward: the compiler may go straight to `forward`, so that needs the casts too.
+        widens: it is a 16-bit embedding. Its result starts the residual stream, which is fp32
+            under autocast only if that is.
     """
 
     half: torch.dtype | None = None
     has_masters: bool = False
     wraps_forward: bool = False
+    widens: bool = False
 
     def names(self, module: nn.Module) -> Iterable[str]:
         """Its other methods are not the model's forward, and may well compute a metric."""
@@ -92,9 +97,17 @@ class Autocast(Calls):
             with _casts.disable_casts():
                 return function(*args, **kwargs)
         if not self.is_root and _casts.is_in_model():
-            return function(*args, **kwargs)
-        with _casts.in_model(self.half):
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+        else:
+            with _casts.in_model(self.half):
+                result = function(*args, **kwargs)
+        if self.widens and _casts.active() is not None:
+            return map_leaves(_widened, result)
+        return result
+
+
+def _widened(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype in HALVES else value
 
 
 @dataclass(frozen=True)
@@ -111,10 +124,16 @@ class Cast(Calls):
     foreign_dtype = torch.float32
 
     def names(self, module: nn.Module) -> Iterable[str]:
-        return (_CALL, *_public_methods(type(module)))  # type: ignore[arg-type]
+        """One wrapper is enough for a call, unless its hooks compute with the weights too."""
+        names = _public_methods(type(module))  # type: ignore[arg-type]
+        if self.is_root or not _has_forward_to_wrap(module):
+            return (_CALL, *names)
+        if self.is_copy or module._forward_pre_hooks:
+            return (_CALL, "forward", *names)
+        return ("forward", *names)
 
     def run(self, module: nn.Module, name: str, function: _Function, args: Any, kwargs: Any) -> Any:
-        if name != _CALL:
+        if name not in (_CALL, "forward"):
             return _mixed.run(function, args, kwargs, self.holds_wide or self.is_copy)
         if self.is_copy:
             with RoundedWeights(module):
@@ -140,6 +159,29 @@ class Cast(Calls):
 _CHECKS_DTYPES = (nn.RNNBase, getattr(torch.jit, "ScriptModule", nn.RNNBase))
 
 
+def forward_spoils_export(module: nn.Module) -> bool:
+    """Before torch 2.10, a strict export fails on a module with tensors and a `forward` set on it.
+
+    A module that is still being unpickled may yet get tensors.
+    """
+    tensors = (vars(module).get(name, True) for name in ("_parameters", "_buffers"))
+    return torch.__version__ < "2.10" and any(tensors)
+
+
+def _is_generated(module: nn.Module) -> bool:
+    return is_scripted(module) or isinstance(module, torch.fx.GraphModule)
+
+
+def _has_forward_to_wrap(module: nn.Module) -> bool:
+    """A `Sequential` computes nothing itself, and the compiler would start a graph in a wrapper."""
+    if forward_spoils_export(module) or _is_generated(module):
+        return False
+    forward = inspect.getattr_static(type(module), "forward")
+    if not inspect.isfunction(forward) or forward in (nn.Module.forward, nn.Sequential.forward):
+        return False
+    return "forward" not in vars(module) or is_wrapper(module.forward)
+
+
 def before_module_forward(module: nn.Module, args: Any = None) -> None:
     """The root's `forward` covers the whole model, but some trainers never call it."""
     if module._parameters and not torch.compiler.is_compiling():
@@ -152,8 +194,10 @@ def put_on(module: nn.Module, calls: Calls) -> None:
     attributes["_amp_calls"] = calls
     for name in calls.names(module):
         attributes.setdefault(name, MethodType(_wrapper(getattr(type(module), name), name), module))
-    if _CALL in attributes:
+    if _CALL in attributes or "forward" in attributes:
         attributes.setdefault(_REPLICATE, MethodType(_replicate_for_data_parallel, module))
+    if isinstance(calls, Cast) and not (hasattr(type(module), _SCRIPT) or _is_generated(module)):
+        attributes.setdefault(_SCRIPT, MethodType(__prepare_scriptable__, module))
 
 
 def take_off(module: nn.Module) -> None:
@@ -167,11 +211,11 @@ def calls_of(module: nn.Module) -> Calls | None:
 
 
 def without_calls(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    """A module's `__dict__`, less what `put_on` added."""
+    """A module's `__dict__`, less what `put_on` added. A library may keep one by another name."""
     return {
         name: value
         for name, value in attributes.items()
-        if name != "_amp_calls" and not is_wrapper(value)
+        if name != "_amp_calls" and not (is_wrapper(value) and value.__name__ == name)
     }
 
 
@@ -193,7 +237,15 @@ def _replicate_for_data_parallel(module: nn.Module) -> nn.Module:
     return replica
 
 
-vars(_replicate_for_data_parallel)["_amp_wrapper"] = _replicate_for_data_parallel
+def __prepare_scriptable__(module: nn.Module) -> nn.Module:  # noqa: N807 (torch's name)
+    """TorchScript compiles the methods that it finds on the instance, so it gets a bare twin."""
+    twin = object.__new__(type(module))
+    vars(twin).update(without_calls(vars(module)), _modules=dict(module._modules))
+    return twin
+
+
+for _method in (_replicate_for_data_parallel, __prepare_scriptable__):
+    vars(_method)["_amp_wrapper"] = _method
 
 
 @functools.lru_cache(maxsize=1024)
@@ -234,6 +286,7 @@ def _wrapper(original: _Function, name: str) -> _Function:
     if name == _CALL or not original.__module__.startswith("torch."):
         _torch.skip_frames_of(method)
     functools.update_wrapper(method, original, updated=())
+    method.__name__ = name
     vars(method)["_amp_wrapper"] = method
     return method
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from itertools import chain
 from types import MethodType
 from typing import Any, Callable, Iterator, Sequence
@@ -14,9 +14,8 @@ from torch import Tensor, nn
 
 from ..weights._master import Master, Separate, separates_of
 from ..weights._masters import before_forward, before_tracing
-from . import _mixed
+from . import _casts, _mixed
 from ._calls import is_wrapper
-from ._casts import disable_casts
 from ._copies import RoundedWeights, dtype_in_calls
 from ._nested import cast_floats
 
@@ -47,7 +46,7 @@ class CastForward:
         self.outputs: torch.dtype | None = None
         self.had_weights = False
         forward = model.forward  # a scripted model sets it on the instance at first use
-        self.replaced = forward if "forward" in vars(model) else None
+        self.replaced = forward if "forward" in vars(model) and not is_wrapper(forward) else None
 
     @classmethod
     def put_on(
@@ -151,7 +150,7 @@ class CastForward:
         args = tuple([self._cast(index, x, dtype) for index, x in enumerate(args)])
         kwargs = {key: self._cast(key, x, dtype) for key, x in kwargs.items()}
         # O1's casts are on for a module that is kept in fp32, or because of another model.
-        with disable_casts():
+        with nullcontext() if _casts.active() is None else _casts.disable_casts():
             if torch.compiler.is_compiling():
                 before_tracing()
                 return self._mixing(dtype, calls, args, kwargs)
@@ -238,7 +237,14 @@ def _new_forward(original: Callable[..., Any]) -> Callable[..., Any]:
 def inner_forward(model: nn.Module) -> Any:
     """The bound method that `model.forward` runs, inside amp's casts if it has those."""
     forward = vars(model)["_amp_forward"]._original() if _is_ours(model.forward) else model.forward
-    return MethodType(type(model).forward, model) if is_wrapper(forward) else forward
+    return unwrapped(forward)
+
+
+def unwrapped(forward: Any) -> Any:
+    """The class's own bound `forward`, in place of amp's wrapper of that."""
+    if is_wrapper(forward):
+        return MethodType(type(forward.__self__).forward, forward.__self__)
+    return forward
 
 
 def _is_ours(forward: Any) -> bool:

@@ -99,7 +99,9 @@ class _Mixing(TorchFunctionMode):
     def __torch_function__(
         self, func: _Call, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return call_mixed(func, args, kwargs or {})
+        if func.__name__ in _RULES:
+            return call_mixed(func, args, kwargs or {})
+        return func(*args, **kwargs) if kwargs else func(*args)
 
 
 _MIXING = _Mixing()

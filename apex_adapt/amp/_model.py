@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _torch
+from ..optimizers._storage import HALVES
 from ..weights._master import (
     InOptimizer,
     OnHost,
@@ -118,18 +119,21 @@ def prepare(
 
 def _put_on_autocast(model: nn.Module, selection: Selection, options: Options) -> None:
     """A submodule without weights, such as a metric, is cast only when the model calls it."""
-    # Before torch 2.10, a strict export fails on a module with tensors and a `forward` of its own.
-    spoils_export = torch.__version__ < "2.10" and bool(model._parameters or model._buffers)
+    spoils_export = _calls.forward_spoils_export(model)
     for module in model.modules():
         is_root, is_kept = module is model, module in selection.in_fp32
         if is_root or next(module.parameters(), None) is not None:
+            widens = isinstance(module, nn.Embedding) and any(
+                weight.dtype in HALVES for weight in module.parameters()
+            )
             calls = _calls.Autocast(
                 id(model),
                 is_root,
-                is_idle=not (is_root or is_kept),
+                is_idle=not (is_root or is_kept or widens),
                 half=None if is_kept else options.half_dtype,
                 has_masters=bool(options.master_weights),
                 wraps_forward=is_root and not (spoils_export or is_scripted(model)),
+                widens=widens,
             )
             _calls.put_on(module, calls)
 

@@ -23,6 +23,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from .. import layers
+from ..amp._calls import is_wrapper
 from ..amp._nested import leaves
 
 # The dimension of the channels, from the end, so that it holds with and without a batch.
@@ -178,7 +179,7 @@ def _channel_axis(kind: Any, module: Any) -> int | None:
 
 def _plain_type(module: nn.Module | None) -> type | None:
     """A module's type, or None if a user's hook or a replaced `forward` may change what it does."""
-    if module is None or "forward" in vars(module):
+    if module is None or ("forward" in vars(module) and not is_wrapper(module.forward)):
         return None
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
     harmless = all(getattr(x, "__module__", "").startswith("apex_adapt.amp.") for x in hooks)

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 from collections import OrderedDict, UserDict, defaultdict, namedtuple
 from functools import partial
-from types import MappingProxyType
+from types import MappingProxyType, MethodType
 
 import pytest
 import torch
@@ -322,6 +322,48 @@ def test_every_method_and_submodule_takes_fp32(way, duplicate):
     torch.testing.assert_close(actual.float(), expected, atol=0.01, rtol=0)
     amp.reset()
     assert [set(vars(m)) for m in model.modules()] == before
+
+
+BARE_FORWARDS = {
+    "convolution": lambda model, x: model.stem[0].forward(x),
+    "norm": lambda model, x: model.stem[1].forward(x),
+    "linear": lambda model, x: model.stem[2].forward(input=x),
+    "container": lambda model, x: model.stem.forward(x),
+    "attention": lambda model, x: model.attention.forward(x, x, x)[0],
+    "rnn": lambda model, x: model.rnn.forward(x)[0],
+    "block": lambda model, x: model.block.forward(x),
+}
+
+
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="a wrapped forward would spoil an export")
+@pytest.mark.parametrize("duplicate", [lambda x: x, copy.deepcopy])
+@pytest.mark.parametrize("way", BARE_FORWARDS)
+@torch.no_grad()
+def test_a_submodules_bare_forward_takes_fp32(way, duplicate):
+    model, x = Towers().eval(), torch.randn(2, 3, 4)
+    expected = BARE_FORWARDS[way](model, x)
+    actual = BARE_FORWARDS[way](duplicate(initialize(model, opt_level="O2")), x)
+    torch.testing.assert_close(actual.float(), expected, atol=0.01, rtol=0)
+
+
+def test_a_layers_forward_may_be_kept_by_a_library_that_replaces_it():
+    model, x = nn.Sequential(nn.Linear(4, 4)), torch.randn(2, 4)
+    expected = model(x)
+    layer = initialize(model, opt_level="O2")[0]
+    layer.kept = layer.forward
+    layer.forward = MethodType(lambda self, x: -self.kept(x), layer)
+    for net in (layer, copy.deepcopy(layer)):
+        torch.testing.assert_close(net(x).float(), -expected, atol=0.01, rtol=0)
+    amp.reset()
+    assert_identical(model(x), -expected)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+def test_a_part_of_a_cast_model_can_be_scripted():
+    model, x = initialize(Towers(), opt_level="O2"), torch.randn(2, 3, 4).half()
+    modules = list(model.modules())
+    assert_identical(torch.jit.script(model.stem)(x), model.stem(x))
+    assert list(model.modules()) == modules
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)

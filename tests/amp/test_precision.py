@@ -313,6 +313,30 @@ def test_a_kept_head_computes_and_returns_fp32(opt_level):
         assert_identical(actual, F.linear(hidden[0].float(), model.head.weight, model.head.bias))
 
 
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.layer = nn.Embedding(5, 6), nn.Linear(6, 6)
+        self.embed.weight.data *= 1000
+
+    def forward(self, tokens):
+        start = self.embed(tokens)
+        return start + self.layer(start / 1000) - start
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_16_bit_model_has_an_fp32_residual_stream_at_o1(compiles):
+    model, tokens = Residual().bfloat16(), torch.arange(5)
+    expected = copy.deepcopy(model).float()(tokens)
+    initialize(model, opt_level="O1")
+    run = torch.compile(model, backend="aot_eager", fullgraph=True) if compiles else model
+    torch.testing.assert_close(run(tokens).float(), expected, atol=0.03, rtol=0)
+    assert {weight.dtype for weight in model.parameters()} == {BF16}
+    with amp.disable_casts():
+        assert model(tokens).dtype is BF16
+    torch._dynamo.reset()
+
+
 def test_a_module_that_shares_a_kept_weight_is_kept_too():
     model = nn.Sequential(nn.Embedding(5, 6), nn.Linear(6, 6), nn.Linear(6, 5, bias=False))
     model[2].weight = model[0].weight

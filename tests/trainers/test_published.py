@@ -141,13 +141,13 @@ def case(request):
 
 
 @pytest.mark.parametrize("level", ["O1", "O2"])
-def test_it_is_as_close_to_fp32_as_stock_torch_with_weights_as_wide(case, level):
+def test_it_is_as_close_to_fp32_as_stock_torch(case, level):
+    """O1 is held to the best stock way, and O2 to the best whose activations are 16-bit too."""
     published, batch, half, expected, expected_update, stock_errors = case
     model = copy.deepcopy(published)
     outputs, update = outputs_and_update(model, batch, opt_level=level)
     assert amp._amp_state.opt_properties.half_dtype is half
-    width = next(model.parameters()).element_size()
-    stock_error = min(error for dtype, error in stock_errors.items() if dtype.itemsize <= width)
+    stock_error = min(stock_errors.values()) if level == "O1" else stock_errors[half]
     assert (outputs - expected).norm() <= 1.5 * stock_error
     allowed = 0.1 if half is torch.float16 else 0.2
     assert (update - expected_update).norm() <= allowed * expected_update.norm()

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import _torch
-from ...amp._forward import inner_forward
+from ...amp._forward import inner_forward, unwrapped
 from .._arguments import PLAIN_TYPES
 from .._op import fall_back
 from ._proofs import Proofs, Unproven
@@ -86,7 +86,7 @@ def apply(swap: Swap) -> None:
     module, original = swap.module, type(swap.module)
     _set_class(module, _subclass(swap.mixin, original))  # type: ignore[arg-type]
     # amp's wrapper and Accelerate's hook follow the module. Most others hold on to the old forward.
-    forwards = inner_forward(module), vars(module).get("_old_forward")
+    forwards = inner_forward(module), unwrapped(vars(module).get("_old_forward"))
     if MethodType(type(module).forward, module) not in forwards:
         _set_class(module, original)
         raise Unproven("has had its forward replaced; fuse the model before wrapping it")
