@@ -142,6 +142,16 @@ nn_bindings = _forgiven_module("_C._nn")
 unflatten_dense_tensors = private._utils._unflatten_dense_tensors
 
 
+def process_groups() -> Any:
+    """torch's record of this rank's groups. Some builds have no `torch.distributed` to import."""
+    return _untyped.distributed.distributed_c10d._world
+
+
+def new_process_group(*args: Any, **kwargs: Any) -> Any:
+    """What `new_group` calls once it has named the group."""
+    return _untyped.distributed.distributed_c10d._new_process_group_helper(*args, **kwargs)
+
+
 def is_compiler_at_work() -> bool:
     """True also in the compiler's own code, which `torch.compiler.is_compiling` may not be."""
     return CompileContext.try_get() is not None
@@ -187,6 +197,32 @@ def saved_tensors_hooks() -> object:
         return True
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether a call of it runs more than its `forward`, also by hooks for all modules."""
+    kinds = ("forward_pre", "forward", "backward_pre", "backward")
+    of_all = vars(torch.nn.modules.module)
+    return module._compiled_call_impl is not None or any(
+        getattr(module, f"_{kind}_hooks") or of_all[f"_global_{kind}_hooks"] for kind in kinds
+    )
+
+
+def has_aliases(tensor: torch.Tensor) -> bool:
+    """Whether any other tensor or array holds its memory. The storage's own object is no alias."""
+    storage = tensor.untyped_storage()
+    return bool(_untyped._C._storage_Use_Count(storage._cdata) > 2)
+
+
+def is_only_returned() -> bool:
+    """In a leaf's hook: whether `autograd.grad` is running, which adds to no `.grad`."""
+    node = current_autograd_node()
+    try:
+        if node is not None:
+            torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    except RuntimeError:  # It refuses to answer for such a leaf.
+        return True
+    return False
+
+
 def is_making_fx() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 
@@ -214,7 +250,7 @@ ATTRIBUTES = {
     ),
     "DTensor": ("_local_tensor",),
     "autograd.Node": ("_input_metadata", "_saved_approximate", "_saved_self", "_sequence_nr"),
-    "autograd.Function": ("_backward_cls",),
+    "autograd.Function": ("_backward_cls", "_raw_saved_tensors"),
     "OpOverload": ("_schema",),
     "Library": ("_destroy",),
     "Module": (
@@ -241,8 +277,10 @@ ATTRIBUTES = {
         "_passing_sync_batchnorm_handle",
         "_sync_final_model",
     ),
-    "Reducer": ("_autograd_hook", "_remove_autograd_hooks"),
-    "ProcessGroup": ("_get_backend",),
+    "Reducer": ("_autograd_hook", "_remove_autograd_hooks", "_update_process_group"),
+    "ProcessGroup": ("_device_types", "_get_backend"),
+    "Backend": ("_get_sequence_number_for_group",),
+    "Backend.Options": ("_timeout",),
     "torch.distributed": ("_register_comm_hook",),
     "torch.distributed.distributed_c10d": ("_get_default_store",),
     "PipelineSchedule": ("_has_backward",),

@@ -5,6 +5,7 @@ import io
 import warnings
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -12,9 +13,10 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from apex_adapt import amp, layers
+from apex_adapt import amp, layers, optimizers
 from tests.layers.costs import matmul_flops
 
 CLASSES = 23
@@ -115,6 +117,7 @@ USES = {
     "printed": lambda z, y: entropy(z, y) * float(str(z[0, 0, 0])[7:12]),
     "saved": lambda z, y: entropy(z, y) * reloaded(z).max().item(),
     "data": lambda z, y: entropy(z, y) * z.data.max(),
+    "beside sparse data": lambda z, y: entropy(z, y) * y.to_sparse().data.sum(),
     "a subclass": lambda z, y: entropy(z.as_subclass(torch.Tensor), y),
     "a keyword": lambda z, y: torch.add(torch.ones(1), other=z).square().mean(),
     "an index by C++": lambda z, y: torch.as_tensor(z, dtype=torch.float64).square().mean(),
@@ -225,6 +228,70 @@ def test_a_weight_that_changes_before_the_loss_is_refused():
 
     with pytest.raises(RuntimeError, match=r"changed in place.*skip_logits=False"):
         outcome(both(swap)[0])
+
+
+ALIASES = {
+    "data": lambda weight: weight.data,
+    "data of a row": lambda weight: weight.detach()[3].data,
+    "numpy": lambda weight: weight.detach().numpy(),
+    "an array": lambda weight: np.asarray(weight.detach()),
+    "DLPack": lambda weight: torch.from_dlpack(weight.detach()),
+}
+
+
+@pytest.mark.parametrize("made", ["before the model", "before the head", "after the head"])
+@pytest.mark.parametrize("alias_of", ALIASES.values(), ids=ALIASES)
+def test_a_write_that_leaves_no_trace_does_not_reach_them(alias_of, made, logits_may_be_made):
+    def perturbed(model, h, y):
+        if made == "before the head":
+            model.alias = alias_of(model.lm_head.weight)
+        z = model.lm_head(h)
+        if made == "after the head":
+            model.alias = alias_of(model.lm_head.weight)
+        model.alias *= 4
+        loss = entropy(z, y)
+        model.alias /= 4
+        return loss
+
+    def run(model):
+        if made == "before the model":
+            model.alias = alias_of(model.lm_head.weight)
+        return outcome(model)
+
+    assert_close(*map(run, both(perturbed)))
+
+
+def test_a_write_to_the_weight_does_not_reach_compiled_logits(logits_may_be_made):
+    def perturbed(model, h, y):
+        z = model.lm_head(h)
+        model.lm_head.weight.data.mul_(4)
+        return entropy(z, y)
+
+    torch.compiler.reset()
+    (fused, model), tokens = both(perturbed), torch.arange(10)
+    with torch.no_grad():
+        ours = torch.compile(fused, backend="aot_eager")(tokens, tokens)
+        assert_close(ours, model(tokens, tokens))
+
+
+@pytest.mark.parametrize("level", ["O0", "O1", "O2"])
+@pytest.mark.parametrize("calls", [1, 2])
+def test_ordinary_steps_do_not_copy_the_weight(level, calls):
+    class Copies(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            assert op is not torch.ops.aten.clone.default or args[0].shape != (CLASSES, 8)
+            return op(*args, **(kwargs or {}))
+
+    model, _ = both(lambda m, h, y: sum(plain(m, h, y) for _ in range(calls)))
+    model.embedding.weight = model.lm_head.weight
+    optimizer = optimizers.FusedAdam(model.parameters())
+    amp.initialize(model, optimizer, opt_level=level, half_dtype=torch.bfloat16, verbosity=0)
+    for _ in range(3):
+        with Copies():
+            loss = model(torch.arange(4), torch.arange(4))
+        with amp.scale_loss(loss, optimizer) as scaled:
+            scaled.backward()
+        optimizer.step()
 
 
 def test_a_wrapped_forward_and_a_global_hook_apply_and_leave_the_loss_fused():

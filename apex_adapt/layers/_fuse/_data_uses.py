@@ -1,38 +1,71 @@
-"""Counts the uses of `.data`, through which a tensor can be changed without autograd's knowledge.
+"""Watches the ways to change a tensor without autograd's knowledge: `.data`, numpy and DLPack.
 
 Straight-through quantizers do that to a layer's input, as in `x.data = x.data.sign()`.
 """
 
 from __future__ import annotations
 
-from typing import Any
+import weakref
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
 from ...dispatch._patches import watched_data
 
 
-class _WatchedData:
-    """In the place of torch's descriptor, which a lookup of `Tensor.data` still finds."""
+class Listener(Protocol):
+    def note_alias(self, tensor: Tensor) -> None:
+        """Called before someone gets an alias of `tensor` whose writes leave no trace."""
+
+
+_uses = 0
+_listeners: tuple[weakref.ref[Listener], ...] = ()
+
+
+class _Watched:
+    """In the place of torch's descriptor, which a lookup on the class still finds."""
 
     def __init__(self, original: Any) -> None:
         self._original = original
-        self.uses = 0
 
     def __get__(self, tensor: Tensor | None, cls: type | None = None) -> Any:
-        if tensor is not None and not isinstance(tensor, nn.Parameter):
-            self.uses += 1
+        if tensor is not None:
+            _count(tensor)
+            for reference in _listeners:
+                if listener := reference():
+                    listener.note_alias(tensor)
         return self._original.__get__(tensor, cls)
 
+
+class _WatchedProperty(_Watched):
     def __set__(self, tensor: Tensor, value: Tensor) -> None:
-        if not isinstance(tensor, nn.Parameter):
-            self.uses += 1
+        _count(tensor)
         self._original.__set__(tensor, value)
 
 
+def _count(tensor: Tensor) -> None:
+    global _uses
+    if not isinstance(tensor, nn.Parameter):
+        _uses += 1
+
+
+def _watched(original: Any) -> _Watched:
+    return (_WatchedProperty if hasattr(original, "__set__") else _Watched)(original)
+
+
+def _watch() -> object:
+    if not isinstance(vars(Tensor).get("data"), _Watched):
+        watched_data.apply(_watched)
+    return vars(Tensor)["data"]
+
+
 def data_uses() -> object:
-    """Two answers are equal only if no `.data` but a parameter's was used between them."""
-    if not isinstance(vars(Tensor).get("data"), _WatchedData):
-        watched_data.apply(_WatchedData)
-    watch = vars(Tensor)["data"]
-    return watch, watch.uses
+    """Two answers are equal only if no tensor but a parameter was so used between them."""
+    return _watch(), _uses
+
+
+def listen(listener: Listener) -> None:
+    """For as long as the listener lives."""
+    global _listeners
+    _watch()
+    _listeners = (*(each for each in _listeners if each()), weakref.ref(listener))

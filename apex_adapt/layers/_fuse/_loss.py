@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ... import _torch
 from ...amp._nested import map_leaves
 from .._arguments import autocast_dtype, is_transformed
+from ._held_weight import HeldWeight
 from ._lazy import in_memory
 from ._logits import LazyProjection, Logits, Projection, modes
 from ._proofs import Unproven
@@ -30,10 +31,12 @@ _NOT_FUSED = "The loss is not fused, and all the logits are made"
 class Deferral:
     """One call of a model, during which its head defers the logits."""
 
-    def __init__(self, is_sharded: bool, is_compiled: bool) -> None:
-        self.is_sharded, self.is_compiled = is_sharded, is_compiled
+    def __init__(self, path: list[Any], is_compiled: bool) -> None:
+        """`path` leads from the model to its head."""
+        self.is_compiled = is_compiled
         self.modes = modes(is_compiled)
         self.projections: list[Projection] = []
+        self.held = None if is_compiled else HeldWeight.of(path, self.projections)
         self.obstacle: str | None = None
 
     def project(self, hidden: Any, weight: Tensor, bias: Tensor | None) -> Tensor | None:
@@ -49,16 +52,15 @@ class Deferral:
             return None
         projection = (Projection if self.is_compiled else LazyProjection)(hidden, self.modes)
         self.projections.append(projection)
-        # The formula is that of this moment. FSDP frees a unit's weight when the unit returns.
-        if self.is_sharded:
-            weight = weight.clone()
-        weight = weight.view_as(weight) if weight.requires_grad else weight.detach()
+        # The formula is that of this moment. The compiler drops a copy that it does not need.
+        weight = weight.clone() if self.held is None else self.held.hold(weight)
         bias = None if bias is None else bias.clone()
         return projection.logits(Formula(hidden.clone(), weight, bias))
 
     project_eagerly = _torch.disable_dynamo(project)
 
     def close(self) -> None:
+        self.held = None
         for projection in self.projections:
             projection.close()
             self.obstacle = self.obstacle or projection.use
@@ -113,7 +115,7 @@ class LanguageModel(Fused):
         outer = head._deferral
         try:
             # A graph break anywhere in a `try` makes all of it run eagerly, this line too.
-            deferral = Deferral(any(map(_is_sharded, path)), torch.compiler.is_dynamo_compiling())
+            deferral = Deferral([self, *path], torch.compiler.is_dynamo_compiling())
             head._deferral = deferral
             output = map_leaves(_as_output, self._own_forward(*args, **kwargs))
         finally:
@@ -180,10 +182,6 @@ def _path_to(module: nn.Module, name: str) -> list[Any]:
         module = getattr(module, part)
         path.append(module)
     return path
-
-
-def _is_sharded(module: nn.Module) -> bool:
-    return any(cls.__module__.startswith("torch.distributed.") for cls in type(module).__mro__)
 
 
 def name_of_head(module: Any) -> str | None:
