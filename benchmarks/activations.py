@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import gc
 import re
 from contextlib import nullcontext
@@ -19,7 +18,7 @@ from apex_adapt import layers
 from .results import Row
 
 WIDTH = 512  # an eighth of the model's, as its other sizes are
-_NO_TRAFFIC = re.compile("::(add|b)?mm|scaled_dot_product|empty|_unsafe_view")
+_NO_TRAFFIC = re.compile("::(add|b)?mm|scaled_dot_product|empty|_unsafe_view|mkldnn::_is")
 
 
 def _llama(depth: int) -> nn.Module:
@@ -97,22 +96,25 @@ class _Traffic(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.sizes: list[int] = []
+        self.within_products = 0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
-        if not (op.is_view or _NO_TRAFFIC.search(op.name())):
+        if op.name() == "aten::addmm.out":  # It reads the sum so far, which `mm` would not.
+            self.within_products += result.nbytes
+        elif not (op.is_view or _NO_TRAFFIC.search(op.name())):
             tensors = [x for x in tree_leaves((args, kwargs, result)) if isinstance(x, Tensor)]
             self.sizes.append(sum(min(x.nbytes, x.untyped_storage().nbytes()) for x in tensors))
         return result
 
 
-def _eager_traffic(layer: nn.Module, step: Callable[[Any], None]) -> list[int]:
+def _eager_traffic(layer: nn.Module, step: Callable[[Any], None]) -> tuple[int, int]:
     with _Traffic() as traffic:
         step(layer)
-    return traffic.sizes
+    return len(traffic.sizes), sum(traffic.sizes) + traffic.within_products
 
 
-def _compiled_traffic(layer: nn.Module, step: Callable[[Any], None]) -> list[int]:
+def _compiled_traffic(layer: nn.Module, step: Callable[[Any], None]) -> tuple[int, int]:
     """By the compiler's own account of each kernel that it generates."""
     from torch._inductor import config
 
@@ -125,34 +127,54 @@ def _compiled_traffic(layer: nn.Module, step: Callable[[Any], None]) -> list[int
 
     with config.patch(_post_fusion_custom_pass=note, force_disable_caches=True):
         step(torch.compile(layer, fullgraph=True))
-    return sizes
+    return len(sizes), sum(sizes)
+
+
+class _Stack(nn.Module):
+    """A model's layers and its last norm."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.layers, self.norm = model.layers, model.norm
+
+    def forward(self, x: Tensor, tables: Any) -> Any:
+        for layer in self.layers:
+            x = layer(x, attention_mask=None, position_embeddings=tables)
+        return self.norm(x)
+
+
+def layer_traffic(way: str, tokens: int, recompute: bool = True) -> tuple[int, float]:
+    """The launches of one more layer, and its bytes per token over the model's width."""
+
+    def of_depth(depth: int) -> tuple[int, int]:
+        def step(stack: Any) -> None:
+            torch.autograd.grad(stack(x, tables), [x, *stack.parameters()], incoming)
+
+        model: Any = _llama(depth).bfloat16()
+        x = torch.randn(1, tokens, WIDTH, dtype=torch.bfloat16, requires_grad=True)
+        tables, incoming = model.rotary_emb(x, torch.arange(tokens)[None]), torch.randn_like(x)
+        if way == "fused":
+            layers.fuse_layers(model, recompute=recompute)
+        return (_compiled_traffic if way == "compiled" else _eager_traffic)(_Stack(model), step)
+
+    (launches, moved), (fewer_launches, less_moved) = of_depth(2), of_depth(1)
+    return launches - fewer_launches, (moved - less_moved) / tokens / WIDTH
 
 
 def launches_and_bytes(tokens: int = 128) -> Iterator[Row]:
     """Launches and memory traffic of a layer of Llama-3-8B, outside matmuls and attention.
 
-    Forward and backward in bf16, counted on a CPU at an eighth of the width. The bytes are those
-    that each op reads and writes, per token, in widths. The compiler's are those of the loops that
-    it fuses for a CPU, and it may fuse otherwise for a GPU.
+    Forward and backward in bf16, counted on a CPU at an eighth of the width, as the difference
+    between two layers and one: a layer's last add is fused with the norm after it. The bytes are
+    those that each op reads and writes, per token, in widths, with the sum that a matmul reads to
+    add to it. The compiler's are those of the loops that it fuses for a CPU, and it may fuse
+    otherwise for a GPU.
     """
-    model: Any = _llama(1).bfloat16()
-    x = torch.randn(1, tokens, WIDTH, dtype=torch.bfloat16, requires_grad=True)
-    tables, incoming = model.rotary_emb(x, torch.arange(tokens)[None]), torch.randn_like(x)
-
-    def step(layer: Any) -> None:
-        y = layer(x, attention_mask=None, position_embeddings=tables)
-        torch.autograd.grad(y, [x, *layer.parameters()], incoming)
-
-    def fused(recompute: bool) -> nn.Module:
-        layer = copy.deepcopy(model.layers[0])
-        layers.fuse_layers(layer, recompute=recompute)
-        return layer
-
-    for name, count, layer in (
-        ("Stock PyTorch", _eager_traffic, model.layers[0]),
-        ("apex-adapt", _eager_traffic, fused(True)),
-        ("apex-adapt, recompute=False", _eager_traffic, fused(False)),
-        ("torch.compile", _compiled_traffic, model.layers[0]),
+    for name, way, recompute in (
+        ("Stock PyTorch", "stock", False),
+        ("apex-adapt", "fused", True),
+        ("apex-adapt, recompute=False", "fused", False),
+        ("torch.compile", "compiled", False),
     ):
-        sizes = count(layer, step)
-        yield Row(name, {"Launches": len(sizes), "Bytes (widths)": sum(sizes) / tokens / WIDTH})
+        launches, moved = layer_traffic(way, tokens, recompute)
+        yield Row(name, {"Launches": launches, "Bytes (widths)": moved})

@@ -210,6 +210,15 @@ def calls_of(module: nn.Module) -> Calls | None:
     return vars(module).get("_amp_calls")
 
 
+def runs_unwrapped(module: nn.Module, x: Tensor) -> bool:
+    """Whether nothing that is set on the instance, by amp or others, acts on a call on x now."""
+    wrappers = [vars(module)[name] for name in (_CALL, "forward") if name in vars(module)]
+    calls = calls_of(module)
+    if calls is None or not all(map(is_wrapper, wrappers)):
+        return not wrappers
+    return calls.is_idle and calls.model == _running.model and x.dtype is not calls.foreign_dtype
+
+
 def without_calls(attributes: Mapping[str, Any]) -> dict[str, Any]:
     """A module's `__dict__`, less what `put_on` added. A library may keep one by another name."""
     return {

@@ -122,6 +122,12 @@ class Runtime:
         checks = getattr(kernel, "checks_its_tensors", False)
         return backend, kernel, checks and not op.written and not overrides(backend, "run_layer")
 
+    def serves_with(self, family: str, op: LayerOp, device: torch.device) -> bool:
+        """Whether the backend of `family` would serve `op` too, with no fallback."""
+        name, reason = chosen = self.on(device)._choose(op.family, device, None)
+        is_same = reason is None and chosen == self.on(device)._choose(family, device, None)
+        return is_same and implementation(load_backend(name), op) is not None
+
     def _blame(self, op: LayerOp, device: torch.device, objection: str) -> str:
         name, _ = self.on(device)._choose(op.family, device, None)
         return f"backend {name!r} {objection}"

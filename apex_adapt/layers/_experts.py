@@ -128,7 +128,7 @@ def _backward(dy: Tensor, *args: Any) -> Any:
         if wanted[3]:
             ddown = grouped_matmul(dy.T, activated.mul_(w), ends)
         del dy, activated
-        dprojected, _ = gated_backward(dactivated.mul_(w), projected, None, activation)
+        dprojected = gated_backward(dactivated.mul_(w), projected, None, activation, False)[0]
         if wanted[2]:
             dgate_up = grouped_matmul(dprojected.T, x.index_select(0, tokens), ends)
         if wanted[0]:

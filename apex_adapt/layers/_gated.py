@@ -65,7 +65,7 @@ def _shapes(gate: Tensor, up: Tensor | None, _: str) -> Tensor:
 
 
 def _arrange(*args: Any) -> Any:
-    return *map(evenly_spaced_rows, args[:-1]), args[-1]
+    return tuple(evenly_spaced_rows(x) if isinstance(x, Tensor) else x for x in args)
 
 
 @declare(
@@ -84,17 +84,26 @@ def gated(gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
     return (_activate(wide(a), activation) * b).to(gate.dtype).contiguous()
 
 
+def _backward_shapes(dy: Tensor, gate: Tensor, up: Tensor | None, _: str, remakes: bool) -> Any:
+    dup = None if up is None else empty_like(up)
+    return empty_like(gate), dup, empty_like(dy) if remakes else None
+
+
 @declare(
-    "gated_backward(Tensor dy, Tensor gate, Tensor? up, str activation) "
-    "-> (Tensor dgate, Tensor dup)",
-    shapes=lambda dy, gate, up, _: (empty_like(gate), None if up is None else empty_like(up)),
+    "gated_backward(Tensor dy, Tensor gate, Tensor? up, str activation, bool remakes=False) "
+    "-> (Tensor dgate, Tensor dup, Tensor y)",
+    shapes=_backward_shapes,
     flops=12,
     arrange=_arrange,
 )
 def gated_backward(
-    dy: Tensor, gate: Tensor, up: Tensor | None, activation: str
-) -> tuple[Tensor, Tensor | None]:
-    """The gradients of `gate` and `up`. Without `up`, both are in the first."""
+    dy: Tensor, gate: Tensor, up: Tensor | None, activation: str, remakes: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The gradients of `gate` and `up`. Without `up`, both are in the first.
+
+    If it `remakes`, it also returns the result of `gated`, bit for bit.
+    """
+    y = gated.reference(gate, up, activation) if remakes else None
     a, b = map(wide, halves(gate, up))
     dy = wide(dy)
     if activation == "silu":
@@ -104,7 +113,7 @@ def gated_backward(
     else:
         da = dy * b * (_normal_cdf(a) + a * (-a * a / 2).exp() / math.sqrt(2 * math.pi))
     da, db = (d.to(gate.dtype).contiguous() for d in (da, dy * _activate(a, activation)))
-    return (torch.cat([da, db], -1), None) if up is None else (da, db)
+    return (torch.cat([da, db], -1), None, y) if up is None else (da, db, y)
 
 
 def halves(gate: Tensor, up: Tensor | None) -> Sequence[Tensor]:
@@ -127,7 +136,7 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, dy: Tensor) -> Any:
-    return gated_backward(dy, *ctx.saved_tensors, ctx.activation)
+    return gated_backward(dy, *ctx.saved_tensors, ctx.activation, False)[:2]
 
 
 gated.differentiate(_save, _backward)
@@ -164,6 +173,22 @@ def _check_gated(trial: Trial, form: str, dtype: torch.dtype) -> None:
             [x],
             slack=trial.rounding(dtype) / 4,
         )
+
+
+@check(["silu", "gelu", "exact_gelu"], FLOATS)
+def _check_gated_is_made_again_in_backward(
+    trial: Trial, activation: str, dtype: torch.dtype
+) -> None:
+    for index, (rows, width) in enumerate(trial.FEW_SIZES):
+        trial.restart("offset" if index % 2 else "aligned")
+        dy, both = trial.random(dtype, rows, width), trial.random(dtype, rows, 2 * width, std=3)
+        dy, both = trial.place(dy), trial.place(both)
+        for inputs in ((both, None), both.tensor_split(2, -1)):
+            dgate, dup, _ = gated_backward(dy, *inputs, activation, False)
+            wanted = dgate, dup, gated(*inputs, activation)
+            for ours, exact in zip(gated_backward(dy, *inputs, activation, True), wanted):
+                is_same = ours is exact or torch.equal(ours.cpu(), exact.cpu())
+                trial.require(is_same, "making the result again changes it, or a gradient")
 
 
 @check(["swiglu", "tanh", "none"], [math.inf, math.nan], needs_inf=True)

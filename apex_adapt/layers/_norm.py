@@ -276,7 +276,7 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
     ctx.options = (eps, centered, x.dtype, from_output)
 
 
-def _backward(ctx: Any, dy: Tensor | None, dmean: Tensor | None, drstd: Tensor | None) -> Any:
+def norm_gradients(ctx: Any, dy: Tensor | None, dmean: Any, drstd: Any) -> Any:
     saved = ctx.saved_tensors
     dy = torch.zeros_like(saved[0]) if dy is None else dy
     frozen = not any(ctx.needs_input_grad[1:3])
@@ -299,7 +299,7 @@ def through_statistics(dmean: Any, drstd: Any, saved: Sequence[Any], options: An
     return (dx if dmean is None else dx + dmean.view(rows)) / width
 
 
-norm.differentiate(_save, _backward)
+norm.differentiate(_save, norm_gradients)
 
 
 # The checks call the op, since the layers leave small tensors to torch.

@@ -109,6 +109,8 @@ class Op:
 
         `save(ctx, inputs, output)` is its `setup_context`. `backward(ctx, *gradients)` gets None
         for a gradient of zeros. It returns a tuple, and may leave out the Nones at the end.
+
+        A node may be given a `backward_instead`, which is tried first, and may decline with None.
         """
 
         def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
@@ -123,8 +125,11 @@ class Op:
             return output
 
         def padded_backward(ctx: Any, *gradients: Tensor | None) -> Any:
-            is_given = gradients[0] is not None or any(g is not None for g in gradients)
-            leading = backward(ctx, *gradients) if is_given else ()
+            instead = getattr(ctx, "backward_instead", None)
+            leading = instead and instead(ctx, *gradients)
+            if leading is None:
+                is_given = gradients[0] is not None or any(g is not None for g in gradients)
+                leading = backward(ctx, *gradients) if is_given else ()
             return (*leading, *[None] * (len(ctx.needs_input_grad) - len(leading)))
 
         torch.library.register_autograd(

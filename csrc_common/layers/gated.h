@@ -52,10 +52,12 @@ struct GatedForward : Gated {
 struct GatedBackward : Gated {
   Rows dy;
   GateAndUp gradients;
+  Array y;  // forward's result, if that is wanted again
 
   explicit GatedBackward(const Call& call) : Gated(call) {
     dy = call["dy"].rows(rows, width, dtype());
     gradients = pair_of(call["dgate"], call["dup"], dtype());
+    y = call["y"].floats(rows * width, dtype());
   }
 };
 

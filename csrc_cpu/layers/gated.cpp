@@ -20,10 +20,11 @@ void gated_backward(GatedBackward op, Task task) {
     const Array dy = op.dy[row], gate = op.inputs.gate[row], up = op.inputs.up[row];
     const Array dgate = op.gradients.gate[row], dup = op.gradients.up[row];
     cover(op.width, [&](Lanes at) LAMBDA_INLINE {
-      const Floats g = at.load(dy);
+      const Floats g = at.load(dy), factor = at.load(up);
       const Activated<Floats> activated = activate(op.activation, at.load(gate));
-      at.store(dgate, g * at.load(up) * activated.slope);
+      at.store(dgate, g * factor * activated.slope);
       at.store(dup, g * activated.value);
+      if (op.y) at.store(op.y + row * op.width, activated.value * factor);
     });
   }
 }

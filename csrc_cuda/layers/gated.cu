@@ -57,14 +57,16 @@ __global__ void __launch_bounds__(kThreads, kResidentIfLarge)
   const auto dys = strip.of(op.dy), gates = strip.of(op.inputs.gate), ups = strip.of(op.inputs.up);
   strip.share.each_held([&](Piece piece) {
     const auto dy = dys[piece], gate = gates[piece], up = ups[piece];
-    Floats<kWidth> dgate, dup;
+    Floats<kWidth> dgate, dup, y;
     each_lane_for<kWidth>(op.activation, [&](Gate known, int i) {
       const Activated<float> activated = activate(known, gate[i]);
       dgate[i] = dy[i] * up[i] * activated.slope;
       dup[i] = dy[i] * activated.value;
+      y[i] = up[i] * activated.value;
     });
     write(op.gradients.gate[strip.row] + strip.first, piece, dgate);
     write(op.gradients.up[strip.row] + strip.first, piece, dup);
+    if (op.y) write(op.y + (strip.row * op.width + strip.first), piece, y);
   });
 }
 

@@ -5,6 +5,7 @@ import gc
 from contextlib import nullcontext
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -114,11 +115,17 @@ def test_each_result_is_made_once_and_no_product_is_repeated():
         with profiler.profile(nn.Identity()) as report:
             loss.backward()
         names = [op.name for op in report.ops]
-        return [names.count(name) for name in ("apex_adapt::norm", "apex_adapt::gated", "aten::mm")]
+        products = names.count("aten::mm") + names.count("aten::addmm")
+        return [names.count("apex_adapt::norm"), names.count("apex_adapt::gated"), products]
+
+    def hooked(model):
+        watch_inputs(*(block.mlp.down for block in model.blocks))
+        return model
 
     tokens = torch.randint(19, (4, TOKENS // 4))
-    ours, plain = map(counts, twins(llama("fp32")))
-    assert (ours, plain) == ([4, 2, plain[2]], [0, 0, 30])
+    ours, plain = twins(llama("fp32"))
+    assert (counts(ours), counts(plain)) == ([4, 0, 30], [0, 0, 30])
+    assert counts(hooked(ours)) == [4, 2, 30]
 
 
 class Chain(nn.Module):
@@ -147,6 +154,12 @@ def scaled_through_data(y, alias=lambda y: y):
     return y
 
 
+def scaled_through(alias_of, y):
+    alias = alias_of(y.detach())
+    alias *= 2
+    return y
+
+
 @pytest.mark.parametrize(
     "between",
     [
@@ -158,6 +171,10 @@ def scaled_through_data(y, alias=lambda y: y):
         scaled_through_data,
         partial(scaled_through_data, alias=lambda y: y.detach()[3]),
         lambda y: scaled_through_data(y.double()).float(),
+        partial(scaled_through, lambda y: y.numpy()),
+        partial(scaled_through, np.asarray),
+        partial(scaled_through, torch.from_dlpack),
+        lambda y: scaled_through(np.asarray, y).double().float(),
         lambda y: scaled_without_grad(y).double().float(),
         lambda y: scaled_without_grad(y.double().float()),
         lambda y: y.bfloat16().float(),
@@ -190,11 +207,12 @@ def test_data_is_torchs_own_to_subclasses_and_to_the_compiler_while_it_is_watche
     def doubled(x):
         y = x + 1
         y.data.mul_(2)
-        return y + x.data
+        return y + x.data + torch.from_numpy(x.numpy() + 1)
 
     x = torch.randn(TOKENS, WIDTH)
     twins(Chain())[0](x)
     assert x.as_subclass(Noting).data == vars(torch.Tensor.__base__)["data"].__get__
+    assert x.as_subclass(Noting).numpy() is vars(torch.Tensor.__base__)["numpy"]
     assert_identical(torch.compile(doubled, backend="eager", fullgraph=True)(x), doubled(x))
 
 

@@ -207,8 +207,9 @@ def test_the_parameters_of_amp_take_the_kernels_and_are_recomputed_from(level, t
     options = {"opt_level": level, "half_dtype": torch.bfloat16, "verbosity": 0}
     model, optimizer = amp.initialize(model, optimizer, **options)
     assert level == "O1" or {type(parameter) for parameter in model.parameters()} == {Weight}
-    wanted = ("norm_backward", "rotary_qk", "norm", "gated", "gated_backward")
+    wanted = ("norm_backward", "add_norm_backward", "rotary_qk", "norm", "gated", "gated_backward")
+    remade_apart = 2 if level == "O1" else 0
     for _ in range(3):
         names = step(model)
         counts = [names.count(f"apex_adapt::{name}") for name in wanted]
-        assert counts == ([5, 2, 4, 2, 2] if tokens == 256 else [5, 2, 0, 0, 0])
+        assert counts == ([1, 4, 2, 4, remade_apart, 2] if tokens == 256 else [5, 0, 2, 0, 0, 0])

@@ -32,27 +32,31 @@ class Gate(NamedTuple):
     """For each dtype that the code does not keep: the one to compute in, and the result's."""
 
     def apply(self, *parts: Tensor) -> Tensor:
+        if self.needs_no_cast(parts):
+            return gated(*self.arguments(parts))
+        return self._apply_to_unlike(parts)
+
+    def needs_no_cast(self, parts: Sequence[Tensor]) -> bool:
         first, last = parts[0], parts[-1]
         alike = first.dtype is last.dtype and first.shape == last.shape
-        if not (alike and type(first) is type(last) is Tensor) or first.dtype in self.casts:
-            return self._apply_to_unlike(parts)
-        return self._apply_to_alike(parts)
+        return alike and type(first) is type(last) is Tensor and first.dtype not in self.casts
+
+    def arguments(self, parts: Sequence[Tensor]) -> tuple[Tensor, Tensor | None, str]:
+        """Those of `gated`, for parts that need no cast."""
+        if not self.gate_first:
+            parts = as_pair(parts)[::-1]
+        return parts[0], parts[1] if len(parts) == 2 else None, KERNELS[self.activation]
 
     def formula(self, parts: Sequence[Tensor]) -> Tensor:
         gate, up = as_pair(parts) if self.gate_first else as_pair(parts)[::-1]
         return ACTIVATIONS[self.activation](gate) * up
-
-    def _apply_to_alike(self, parts: Sequence[Tensor]) -> Tensor:
-        if not self.gate_first:
-            parts = as_pair(parts)[::-1]
-        return gated(parts[0], parts[1] if len(parts) == 2 else None, KERNELS[self.activation])
 
     def _apply_to_unlike(self, parts: Sequence[Tensor]) -> Tensor:
         wider = torch.promote_types(parts[0].dtype, parts[-1].dtype)
         inner, outer = self.casts.get(wider, (wider, wider))
         parts = [part.to(inner) for part in parts]
         if all(may_fuse("gated", part) for part in parts):
-            return self._apply_to_alike(torch.broadcast_tensors(*parts)).to(outer)
+            return gated(*self.arguments(torch.broadcast_tensors(*parts))).to(outer)
         return self.formula(parts).to(outer)
 
 

@@ -21,14 +21,14 @@ _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _SCALES = (1, 4, 1e4)  # at which activations differ most, and at which a soft cap acts
 
 
-class _Step(NamedTuple):
+class Step(NamedTuple):
     """A gate, or the name of a submodule. Value 0 is the input, and each step adds the next."""
 
     action: Gate | str
     inputs: tuple[int, ...]
 
 
-def prove_mlp(guards: Guards, module: nn.Module, cls: type) -> list[_Step]:
+def prove_mlp(guards: Guards, module: nn.Module, cls: type) -> list[Step]:
     return _prove(partial(_GateTrial, guards, module, cls, "forward", None))
 
 
@@ -39,7 +39,7 @@ def prove_experts(guards: Guards, module: nn.Module, cls: type, width: int) -> G
     return gate
 
 
-def _prove(attempt: Callable[[torch.dtype], _GateTrial]) -> list[_Step]:
+def _prove(attempt: Callable[[torch.dtype], _GateTrial]) -> list[Step]:
     """The projections' dtype is known only once they have run, so the proof is for all."""
     with trial_conditions(), torch.autocast("cpu", enabled=False):
         first = attempt(_FLOATS[0])
@@ -50,7 +50,7 @@ def _prove(attempt: Callable[[torch.dtype], _GateTrial]) -> list[_Step]:
     for index, (action, inputs) in enumerate(steps):
         if isinstance(action, Gate):
             casts = {t.given: t.casts[index] for t in trials if t.casts[index] != (t.given,) * 2}
-            steps[index] = _Step(action._replace(casts=casts), inputs)
+            steps[index] = Step(action._replace(casts=casts), inputs)
     return steps
 
 
@@ -74,7 +74,7 @@ class _GateTrial(Trial):
         widths = [getattr(child, "out_features", 0) for child in module.children()]
         super().__init__(guards, [*widths, width or 0])
         self.given = given
-        self.steps: list[_Step] = []
+        self.steps: list[Step] = []
         self.casts: dict[int, tuple[torch.dtype, torch.dtype]] = {}  # by the gate's step
         self._results: list[Traced] = []
         self._noise: dict[int, tuple[int, Tensor]] = {}  # each leaf's index and first values
@@ -91,7 +91,7 @@ class _GateTrial(Trial):
             return super().call(callee, *args, **kwargs)
         if len(args) != 1 or kwargs:
             self.refuse(f"passes more than a tensor to {name}")
-        self.steps.append(_Step(name, (self._index_of(args[0]),)))
+        self.steps.append(Step(name, (self._index_of(args[0]),)))
         return self._add_leaf(getattr(module, "out_features", self.free))
 
     def class_of(self, value: Any) -> type:
@@ -127,7 +127,7 @@ class _GateTrial(Trial):
     def _add_gate(self, gate: Gate, inputs: tuple[int, ...], x: Traced) -> int:
         inner, outer = self.computed_in(x), self.dtype(x)
         self.casts[len(self.steps)] = self.given if self.given in (inner, outer) else inner, outer
-        self.steps.append(_Step(gate, inputs))
+        self.steps.append(Step(gate, inputs))
         self._add(x)
         return len(self.steps)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Any
+from typing import Any, Sequence
 
 from torch import Tensor, nn
 
@@ -11,7 +11,8 @@ from .._guards import Guards, member
 from .._op import leaves_to_torch
 from . import _recompute
 from ._gate import Gate
-from ._gate_proof import prove_experts, prove_mlp
+from ._gate_proof import Step, prove_experts, prove_mlp
+from ._projections import gate_and_project, project_twice
 from ._proofs import Unproven
 from ._swap import Fused, Swap, is_traced, may_fuse, note_unfused
 from ._trial import argument_names, in_both_modes
@@ -20,7 +21,7 @@ _NAMED_AS_AN_MLP = re.compile("mlp|feed_?forward|ffn|glu|gated", re.IGNORECASE)
 
 
 class GatedMLP(Fused):
-    """Calls its projections as modules, so adapters, quantization and hooks on them all apply."""
+    """Calls all but bare projections as modules, so adapters, quantization and hooks all apply."""
 
     _is_for_tracers = False
 
@@ -35,19 +36,39 @@ class GatedMLP(Fused):
         if isinstance(steps, str):
             note_unfused("gated", values[0], f"{type(self).__name__}, which {steps},")
             return self._own_forward(*args, **kwargs)
-        has_offered = False
-        for action, inputs in steps:
-            if isinstance(action, str):
-                y = member(self, action)(values[inputs[0]])
+        for index, (action, inputs) in enumerate(steps):
+            if len(values) > index + 1:  # It was taken with the step before.
+                continue
+            parts = [values[place] for place in inputs]
+            is_large = _recompute.is_worth_planning(parts[0])
+            if is_large and (results := self._with_the_next(steps, index, parts)):
+                values += results
+            elif isinstance(action, str):
+                values.append(member(self, action)(*parts))
             else:
-                y = action.apply(*map(values.__getitem__, inputs))
-                if self._recomputes and _recompute.is_worth_freeing(y):
-                    _recompute.offer(y)
-                    has_offered = True
-            values.append(y)
-        if has_offered and isinstance(y, Tensor):
-            _recompute.release(y)
-        return y
+                values.append(action.apply(*parts))
+                if is_large and self._recomputes and _recompute.is_worth_freeing(values[-1]):
+                    _recompute.offer(values[-1])
+        if is_large and self._recomputes and isinstance(values[-1], Tensor):
+            _recompute.release(values[-1])
+        return values[-1]
+
+    def _with_the_next(
+        self, steps: Sequence[Step], index: int, parts: Sequence[Tensor]
+    ) -> Sequence[Tensor | None] | None:
+        """The results of a step and of the projection after it, if the two gain by going as one."""
+        (action, inputs), *later = steps[index:]
+        if not later or not isinstance(later[0].action, str):
+            return None
+        projection = member(self, later[0].action)
+        if isinstance(action, str):
+            is_twin = later[0].inputs == inputs
+            return project_twice(parts[0], member(self, action), projection) if is_twin else None
+        readers = [step for step in later if index + 1 in step.inputs]
+        if readers != later[:1] or not action.needs_no_cast(parts):
+            return None
+        y = gate_and_project(*action.arguments(parts), projection, self._recomputes)
+        return None if y is None else (None, y)
 
     def _learn_to_leave(self, x: Tensor) -> None:
         """Calls like this one are to run the model's own code at once."""

@@ -18,6 +18,7 @@ from .._norm_modules import FusedLayerNorm, FusedRMSNorm
 from . import _recompute
 from ._norm_proof import Form, likely_axes, prove_norm
 from ._proofs import Unproven
+from ._residual import join_residual
 from ._swap import Fused, Swap, may_fuse, note_unfused
 from ._trial import trial_conditions
 
@@ -46,9 +47,11 @@ class _FusedNorm(Fused):
         if len(given) != 1 or not may_fuse("norm", given[0]):
             return self._own_forward(*args, **kwargs)
         y = self._normalize(given[0])
-        if self._recomputes and _recompute.is_worth_freeing(y):
-            _recompute.offer(y)
-            _recompute.release(y)
+        if not _recompute.is_small(given[0]):
+            join_residual(given[0])
+            if self._recomputes and _recompute.is_worth_freeing(y):
+                _recompute.offer(y)
+                _recompute.release(y)
         return y
 
     def _normalize(self, x: Tensor) -> Tensor:

@@ -24,16 +24,18 @@ from .._arguments import is_transformed
 from .._gated import gated
 from .._norm import norm
 from ._data_uses import data_uses
+from ._projections import TwoProjections
 
 # Under so many elements, the host would spend more time than the memory is worth.
 _LEAST_ON_A_CPU, _LEAST_ELSEWHERE = 2**14, 2**22
 
 _VISITED, _RESULT = "apex_adapt.visited", "apex_adapt.result"  # keys of a node's `metadata`
 # An op has the second kind of node where a dispatch mode, such as a memory tracker, is watching.
-_NORM = ("FusedNormBackward", "GeneratedBackwardFor_apex_adapt_norm_defaultBackward")
+NORM_NODES = ("FusedNormBackward", "GeneratedBackwardFor_apex_adapt_norm_defaultBackward")
 _GATE = ("FusedGatedBackward", "GeneratedBackwardFor_apex_adapt_gated_defaultBackward")
 _RESHAPES = ("ViewBackward0", "UnsafeViewBackward0", "ReshapeAliasBackward0")
 _CAST = "ToCopyBackward0"
+_TWO_PRODUCTS = f"{TwoProjections.__name__}Backward"
 # Where each product saves its input, and that input's place. The weight comes next.
 _PRODUCTS = {
     "MmBackward0": ("_raw_saved_self", 0),
@@ -49,11 +51,15 @@ def is_small(y: Tensor) -> bool:
 
 
 def is_worth_freeing(y: Any) -> bool:
-    if type(y) is not Tensor or is_small(y):
+    return is_worth_planning(y) and y.grad_fn is not None and y.is_contiguous()
+
+
+def is_worth_planning(x: Any) -> bool:
+    """Whether to choose what backward keeps of an op on x."""
+    if type(x) is not Tensor or is_small(x) or not torch.is_grad_enabled() or is_transformed(x):
         return False
-    is_plain = y.grad_fn is not None and y.is_contiguous() and not is_transformed(y)
     # Checkpointing and offloading have their own plans for what is saved.
-    return is_plain and not _torch.saved_tensors_hooks()
+    return not _torch.saved_tensors_hooks()
 
 
 def offer(y: Tensor) -> None:
@@ -62,7 +68,7 @@ def offer(y: Tensor) -> None:
     if node.name() in _GATE:
         activation = node.activation
         result = _Result(y, lambda n: n.saved_tensors, lambda *pair: gated(*pair, activation))
-    elif node.name() in _NORM:
+    elif node.name() in NORM_NODES:
         # FSDP may free the parameters, or an optimizer step them, before the products' backward.
         parameters = [None if p is None else p.detach().clone() for p in node.saved_tensors[3:]]
         options = (*parameters, *node.options[:2], y.dtype, False)
@@ -86,6 +92,9 @@ def release(y: Tensor) -> None:
                 name, place = product
                 if parents[place + 1] is not None and hasattr(node, name):
                     _replace(getattr(node, name), parents[place])
+            elif node.name() == _TWO_PRODUCTS:
+                with suppress(RuntimeError):  # if it has been through backward
+                    _replace(node._raw_saved_tensors[0], parents[0])
             nodes += parents
 
 

@@ -30,11 +30,18 @@ def gated(gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
 
 @NpuLayers.implements("gated_backward")
 def gated_backward(
+    dy: Tensor, gate: Tensor, up: Tensor | None, activation: str, remakes: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """No kernel gives both the gradients and the result."""
+    _require_limits(gate)
+    return *_gradients(dy, gate, up, activation), gated(gate, up, activation) if remakes else None
+
+
+def _gradients(
     dy: Tensor, gate: Tensor, up: Tensor | None, activation: str
 ) -> tuple[Tensor, Tensor | None]:
-    _require_limits(gate)
     if up is not None and activation == "exact_gelu":
-        dboth, _ = gated_backward(dy, torch.cat([gate, up], -1), None, activation)
+        dboth, _ = _gradients(dy, torch.cat([gate, up], -1), None, activation)
         dgate, dup = (
             half.clone(memory_format=torch.contiguous_format) for half in dboth.chunk(2, -1)
         )

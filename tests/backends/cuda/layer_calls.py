@@ -65,7 +65,7 @@ def rotary_qk(backend, t):
 def gated(backend, t):
     return [
         run(backend, "gated", t.x, None, "exact_gelu"),
-        *run(backend, "gated_backward", t.dy, t.x, t.dy, "silu"),
+        *run(backend, "gated_backward", t.dy, t.x, t.dy, "silu", True),
     ]
 
 
