@@ -9,10 +9,11 @@ from typing import Any, Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
-from torch.utils.hooks import RemovableHandle
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from .. import _torch
+from ._own_group import can_overlap
+from ._ranks import Group
 
 _ends: weakref.WeakValueDictionary[int, BackwardEnd] = weakref.WeakValueDictionary()  # oldest first
 _serials = count()
@@ -20,10 +21,10 @@ _schedules: weakref.WeakSet[Schedule] = weakref.WeakSet()
 
 
 def stop_overlapping() -> None:
-    """Backward has other collectives in it, so from now on the buckets wait until it has ended.
+    """Backward has more of our collectives in it, so from now on the buckets wait for its end.
 
-    Collectives pair up by their order. A rank that leaves a parameter unused sends its bucket later
-    than the others do, and nothing may come between.
+    A rank that leaves a parameter unused sends its bucket later than the others do. Another bucket
+    in the same group would then pair with it, and a collective in another group may hang with it.
     """
     for schedule in _schedules:
         schedule.sends_early = False
@@ -34,24 +35,63 @@ class GradHooks:
 
     The call comes after those of the script's own hooks, which may edit the gradient. It does not
     keep `arrived`'s object alive, and its hooks go when it does.
+
+    Nor does it keep an AccumulateGrad node alive. Such a node runs on the stream where it was made,
+    and one from the default stream could not take part in the capture of a graph.
     """
 
     def __init__(self, params: Sequence[Tensor], arrived: Callable[[int], None]) -> None:
-        method = weakref.WeakMethod(arrived)
-        handles = [
-            param.register_post_accumulate_grad_hook(partial(_notify, method, row))
-            for row, param in enumerate(params)
-            if param.requires_grad
-        ]
-        # An AccumulateGrad node runs on the stream where it was made. Left to each forward pass,
-        # that could be a side stream, which a bucket's collective would not wait for.
-        with torch.inference_mode(False), torch.enable_grad():
-            self._nodes = [get_gradient_edge(x).node for x in params if x.requires_grad]
-        handles += [
-            node.register_prehook(partial(_move_last, handle))
-            for node, handle in zip(self._nodes, handles)
-        ]
+        method, streams = weakref.WeakMethod(arrived), _Streams()
+        handles = []
+        for row, param in enumerate(params):
+            if param.requires_grad:
+                last = param.register_post_accumulate_grad_hook(
+                    partial(_notify, method, streams, row)
+                )
+                move = unserializable_hook(partial(_move_last, last))
+                handles += [last, param.register_hook(move)]
         self.remove = weakref.finalize(self, _remove_all, handles)
+
+
+class _Streams:
+    """The streams on which this backward pass has brought gradients: those that forward ran on.
+
+    Work on a bucket reads and frees the gradients of them all. So where there are several, that
+    work comes after whatever each has been given, and before whatever each is given next.
+    """
+
+    def __init__(self) -> None:
+        self._seen: set[Any] = set()
+        self._end = BackwardEnd(self._forget, quiet=True)
+
+    def call_in_order(self, call: Callable[[int], None], row: int, device: torch.device) -> None:
+        self._end.expect()
+        current = getattr(torch, device.type).current_stream(device)
+        self._seen.add(current)
+        others = [x for x in self._seen - {current} if x.device == device]
+        for other in others:
+            current.wait_stream(other)
+        call(row)
+        for other in others:
+            other.wait_stream(current)
+
+    def _forget(self) -> None:
+        self._seen = set()
+
+
+def renew_accumulators(params: Sequence[Tensor]) -> None:
+    """Has the next forward make new AccumulateGrad nodes, whoever keeps the present ones.
+
+    A parameter lets go of its node when its data changes dtype.
+    """
+    data: Any = Tensor.data
+    for param in params:
+        values = data.__get__(param)
+        other = torch.float16 if values.dtype is torch.float32 else torch.float32
+        try:
+            data.__set__(param, values.new_empty(0, dtype=other))
+        finally:
+            data.__set__(param, values)
 
 
 @_torch.disable_dynamo
@@ -61,9 +101,13 @@ def _move_last(handle: RemovableHandle, _: object) -> None:
 
 
 @_torch.disable_dynamo
-def _notify(method: Callable[[], Any], row: int, _: Tensor) -> None:
+def _notify(method: Callable[[], Any], streams: _Streams, row: int, param: Tensor) -> None:
     arrived = method()
-    if arrived is not None:
+    if arrived is None:
+        return
+    if not param.is_cpu and hasattr(getattr(torch, param.device.type, None), "current_stream"):
+        streams.call_in_order(arrived, row, param.device)
+    else:
         arrived(row)
 
 
@@ -129,12 +173,12 @@ class Schedule:
     first round sends nothing early, and shows how many parts to wait for from then on.
     """
 
-    def __init__(self, buckets: Sequence[Sequence[int]], remedy: str) -> None:
+    def __init__(self, buckets: Sequence[Sequence[int]], remedy: str, group: Group) -> None:
         self._sizes = list(map(len, buckets))
         self._bucket_of = {row: index for index, rows in enumerate(buckets) for row in rows}
         self._remedy = remedy
         self._expected: dict[int, int] = {}
-        self.sends_early = True
+        self.sends_early = can_overlap(group)
         _schedules.add(self)
         self.restart()
 

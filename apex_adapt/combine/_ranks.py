@@ -131,13 +131,12 @@ class UsedParameters:
     A rank that has them all knows the answer, so the usual step does not wait for the device.
     """
 
-    def __init__(self, count: int, device: torch.device, group: Group = None) -> None:
+    def __init__(self, count: int, device: torch.device) -> None:
         self._all = torch.ones(count, dtype=torch.int32, device=device)
-        self._group = group
 
-    def __call__(self, present: list[bool]) -> list[bool]:
+    def __call__(self, present: list[bool], group: Group = None) -> list[bool]:
         complete = all(present)
         flags = self._all.clone() if complete else self._all.new_tensor(present)
         with talking("gradients"):
-            dist.all_reduce(flags, group=self._group)
+            dist.all_reduce(flags, group=group)
         return present if complete else [count > 0 for count in flags.tolist()]

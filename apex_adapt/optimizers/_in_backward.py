@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .. import _torch
 from ..combine._overlap import BackwardEnd, GradHooks
+from ..combine._own_group import own_group
 from ..combine._ranks import call_flat, into_buckets, talking
 from ..dispatch import _split_model
 from ..dispatch._column import ABSENT
@@ -334,7 +335,7 @@ class Stepper(Reducer):
 
     def _average(self, rows: tuple[int, ...], bucket: _Bucket) -> None:
         """A rank that lacks a gradient sends zeros, and learns whether any other rank has one."""
-        weights, group = [self._store.weights[row] for row in rows], self._groups[0]
+        weights, group = [self._store.weights[row] for row in rows], own_group(self._groups[0])
         present = [weight._grad is not None for weight in weights]
         for weight in weights:
             if weight._grad is None:

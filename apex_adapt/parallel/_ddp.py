@@ -15,7 +15,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..combine._overlap import BackwardEnd, GradHooks, Schedule, after_backward
+from ..combine._overlap import BackwardEnd, GradHooks, Schedule, after_backward, renew_accumulators
+from ..combine._own_group import own_group
 from ..combine._ranks import Group, UsedParameters, into_buckets, require_group, require_same
 
 _c10d: Any = dist  # for the reducer's bindings, which are not annotated
@@ -103,6 +104,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             trainable = _trainable(self.module)
             if trainable and trainable != self._built_for:
                 self.__setstate__(self.__getstate__())
+            self.require_forward_param_sync = self.require_backward_grad_sync  # as torch's does
         return self.module(*args, **kwargs)
 
     def disable_allreduce(self) -> None:
@@ -136,11 +138,12 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             gradient_as_bucket_view=self.gradient_as_bucket_view,
         )
         self.reducer._remove_autograd_hooks()
+        renew_accumulators(parameters)  # The reducer still holds those that it hooked.
         self.logger = _c10d.Logger(self.reducer)
         self.reducer.set_logger(self.logger)
         self._choose_comm_hook()
         self._sparse = [param for param, is_sparse in zip(parameters, sparse) if is_sparse]
-        self._schedule = Schedule(self._buckets, "delay_allreduce=True")
+        self._schedule = Schedule(self._buckets, "delay_allreduce=True", None)
         self._used_anywhere = UsedParameters(len(parameters), parameters[0].device)
         self._hooks, self._end = GradHooks(parameters, self._arrive), BackwardEnd(self._finish)
 
@@ -171,12 +174,15 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     def _arrive(self, row: int) -> None:
         self._end.expect()
-        if self.require_backward_grad_sync and not self.delay_allreduce:
+        # The script's communication hook picks its own group, which other code may be using.
+        may_overlap = not (self.delay_allreduce or vars(self).get("_comm_hooks"))
+        if self.require_backward_grad_sync and may_overlap:
             self._send(self._schedule.arrive(row))
 
     def _send(self, buckets: range) -> None:
         for index in buckets:
             if index == 0:
+                self.reducer._update_process_group(own_group(None))
                 self.reducer.prepare_for_backward([])
             for row in self._buckets[index]:
                 _ = self._params[row].grad  # amp then adds what earlier blocks have left unsent.
@@ -191,9 +197,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             if param._grad is None:
                 param._grad = param.new_zeros(1, *param.shape[1:]).expand_as(param).to_sparse(1)
         self._send(self._schedule.finish())
-        idle = [
-            param for param, used in zip(self._params, self._used_anywhere(present)) if not used
-        ]
+        used = self._used_anywhere(present, own_group(None))
+        idle = [param for param, is_used in zip(self._params, used) if not is_used]
 
         def drop_zeros() -> None:
             for param in idle:
@@ -205,13 +210,14 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 def _all_reduce(state: Any, bucket: Any) -> Any:
     (before, after, in_fp32), groups, retained, prof = state
     flat, index = bucket.buffer(), bucket.index()
+    group = groups[index % len(groups)] or own_group(None)
     if retained:
         retained[index] = flat
     with torch.profiler.record_function(f"allreduce bucket {index}") if prof else nullcontext():
         sent = flat.float() if in_fp32 and flat.itemsize < 4 else flat
         if before != 1:
             sent.div_(before)
-        work: Any = dist.all_reduce(sent, group=groups[index % len(groups)], async_op=True)
+        work: Any = dist.all_reduce(sent, group=group, async_op=True)
 
     def rescale(done: Any) -> Tensor:
         total = done.value()[0].mul_(after)

@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..combine._flat import zero
 from ..combine._overlap import BackwardEnd, GradHooks, Schedule
+from ..combine._own_group import own_group
 from ..combine._ranks import Group, UsedParameters, into_buckets, require_same, talking
 from ..dispatch._column import ABSENT, Column
 from ..dispatch._router import Scale
@@ -140,7 +141,8 @@ class CombinedDDP(Reducer):
             views.detach_unwritten()
         for index in plan.schedule.finish():
             self._send(plan.buckets[index])
-        used = plan.used([weight._grad is not None for weight, _ in plan.views])
+        group = own_group(self._group)
+        used = plan.used([weight._grad is not None for weight, _ in plan.views], group)
         self._wait()
         for (weight, view), is_used in zip(plan.views, used):
             if is_used:
@@ -196,9 +198,10 @@ class CombinedDDP(Reducer):
                 weight._grad = view
         self._packed.difference_update(bucket.rows)
         zero(missing)
+        group = own_group(self._group)
         with talking("gradients"):
             for span in bucket.spans:
-                self._works.append(dist.all_reduce(span, group=self._group, async_op=True))
+                self._works.append(dist.all_reduce(span, group=group, async_op=True))
 
     def _wait(self) -> None:
         works, self._works, self._overlaps = self._works, [], False
@@ -227,8 +230,8 @@ class CombinedDDP(Reducer):
             buckets,
             [(weights[row], view) for row, view in views.items()],
             {row: view for row, view in views.items() if view.is_cpu and view.numel() >= _LARGE},
-            Schedule([bucket.rows for bucket in buckets], "ddp_replica_count=1"),
-            UsedParameters(len(views), home_device(weights), self._group),
+            Schedule([bucket.rows for bucket in buckets], "ddp_replica_count=1", self._group),
+            UsedParameters(len(views), home_device(weights)),
         )
         return self._plan
 

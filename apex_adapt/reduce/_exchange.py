@@ -8,6 +8,7 @@ from typing import Callable
 from torch import Tensor
 
 from ..combine._overlap import BackwardEnd, GradHooks
+from ..combine._own_group import count_other_collectives
 from ..gradients._reducer import INTERRUPTED, Opening, Reducer, Reduction, Sends
 from ..gradients._rows import Rows
 from ..gradients._store import GradStore
@@ -37,6 +38,7 @@ class Exchange(Reducer):
         self.syncs = True  # This is false under `no_sync`.
         self.is_greedy = False  # Unsent gradients then go to the buffer, if there is one.
         self._block_sends: bool | None = None  # None outside a block
+        self._others: int | None = None  # other code's collectives, at the round's first gradient
         self._store = GradStore([])
         self._pieces = weakref.WeakMethod(pieces)
         self._end = BackwardEnd(self._send_all)
@@ -104,11 +106,16 @@ class Exchange(Reducer):
             self._looked_for_wrappers = True
         self._store.ledger.refusal = AWAY
         self._running, self._overlaps = True, overlap and self.sharding.overlaps
+        self._others = None
 
     def _send_all(self) -> None:
         if not self._running:
             self._start(overlap=False)
         self._running = False
+        # A bucket waits for an earlier one's buffer. A rank that is late with that one may itself
+        # be waiting in another collective, for this rank.
+        if self._others not in (None, count_other_collectives(self.sharding.everyone)):
+            self.shards.schedule.sends_early = False
         self.shards.finish_sending()
 
     def _abandon(self) -> None:
@@ -126,6 +133,8 @@ class Exchange(Reducer):
             if not self._running:
                 self._start(overlap=True)
         if self._running and self._overlaps:
+            if self._others is None:
+                self._others = count_other_collectives(self.sharding.everyone)
             self.shards.send(self.shards.schedule.arrive(row))
 
 

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from ..combine._flat import can_combine, packed_strides, zero
 from ..combine._overlap import Schedule
+from ..combine._own_group import own_group
 from ..combine._ranks import Group, UsedParameters, into_buckets, require_same, talking
 from ..dispatch._column import ABSENT, Column
 from ..dispatch._router import Scale
@@ -195,10 +196,8 @@ class Shards:
         self._column = Column.of(weights)
         self.unrounded: dict[int, Tensor] = {}  # the exact values of the pieces that were rounded
 
-        self.schedule = Schedule(lists, "overlap_grad_sync=False")
-        self._used_anywhere = UsedParameters(
-            len(self._places), home_device(weights), sharding.everyone
-        )
+        self.schedule = Schedule(lists, "overlap_grad_sync=False", sharding.shards)
+        self._used_anywhere = UsedParameters(len(self._places), home_device(weights))
         self._used: set[int] = set()
         self._in_flight: deque[_Transfer] = deque()
         self._buffers: dict[object, Tensor] = {}
@@ -226,7 +225,8 @@ class Shards:
 
     def finish_sending(self) -> None:
         self.send(self.schedule.finish())
-        used = self._used_anywhere([row in self._used for row in self._places])
+        present = [row in self._used for row in self._places]
+        used = self._used_anywhere(present, own_group(self.sharding.everyone))
         self.wait()
         for (row, (bucket, index)), is_used in zip(self._places.items(), used):
             if is_used:
@@ -346,9 +346,9 @@ class Shards:
                 if buffer.drain(self.weights[row], whole, self._share):
                     self._used.add(row)
 
-        own = bucket.own(stage.flat)
+        own, group = bucket.own(stage.flat), own_group(self.sharding.shards)
         with talking("gradients"):
-            work = _reduce_scatter(own, stage.flat, self.sharding.shards)
+            work = _reduce_scatter(own, stage.flat, group)
         self._in_flight.append((work, lambda: self._add_up(bucket, own)))
 
     def _share_bucket(self, index: int, bucket: _Bucket) -> _Transfer:
@@ -377,8 +377,9 @@ class Shards:
         else:
             bucket.begin_total(x=Column.of([received]), out=total)
         if copies is not None:
+            group = own_group(copies)
             with talking("gradients"):
-                dist.all_reduce(total.tensors[0], group=copies)
+                dist.all_reduce(total.tensors[0], group=group)
         if apart:
             bucket.total += total.tensors[0]
 

@@ -12,6 +12,7 @@ from torch import nn
 
 import apex_adapt
 from apex_adapt import amp
+from apex_adapt.combine._own_group import own_group
 from apex_adapt.parallel import DistributedDataParallel, Reducer, flat_dist_call
 from tests.parallel.training import (
     Chain,
@@ -136,7 +137,8 @@ def test_buckets_take_turns_on_the_given_communicators(rank):
     ddp = DistributedDataParallel(Chain(3, 4), message_size=1, **options)
     with spy(dist, "all_reduce") as sent:
         ddp(start(rank)).backward()
-    assert [call.kwargs["group"] for call in sent.call_args_list] == [*groups, groups[0], None]
+    used = [call.kwargs["group"] for call in sent.call_args_list]
+    assert used == [*groups, groups[0], own_group(None)]
 
 
 def test_buffers_stay_and_unfrozen_parameters_join(rank):

@@ -1,5 +1,7 @@
 """What only an NPU asks of two ranks. tests/backends/npu/test_ranks.py runs it on the simulator."""
 
+from datetime import timedelta
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,6 +10,7 @@ from torch import nn
 
 import apex_adapt
 from apex_adapt import amp, optimizers, parallel
+from apex_adapt.combine._own_group import count_other_collectives, own_group
 from tests.backends.npu.on_device.twins import first_generation_only, later_generations_only
 from tests.parallel.test_sync_batchnorm import compare
 from tests.training import backward, initialize
@@ -71,3 +74,15 @@ def test_fsdp2_with_its_shards_on_the_host_computes_on_the_npu(rank, name):
         param.grad = torch.full_like(param, 30**-0.5)
     oracle.step()
     torch.testing.assert_close(model.weight.to_local(), plain.weight.chunk(2)[rank])
+
+
+def test_our_own_group_is_hccls_too_with_the_scripts_timeout(rank):
+    source = dist.new_group(timeout=timedelta(seconds=2000))
+    own, total = own_group(source), torch.ones(1, device=apex_adapt.device())
+    assert (own is source, dist.get_backend(own)) == (False, "hccl")
+    assert own._get_backend(total.device).options._timeout == timedelta(seconds=2000)
+    before = count_other_collectives(source)
+    dist.all_reduce(total, group=own)
+    assert (total.item(), count_other_collectives(source)) == (2, before)
+    dist.all_reduce(total)
+    assert count_other_collectives(source) > before

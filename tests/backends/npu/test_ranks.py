@@ -20,4 +20,4 @@ def test_each_scheme_trains_as_one_process_does():
 
 
 def test_the_first_generation_averages_weights_in_a_private_format():
-    assert count_passed("910a", "tests/parallel/test_on_npu.py") == 5
+    assert count_passed("910a", "tests/parallel/test_on_npu.py") == 6
