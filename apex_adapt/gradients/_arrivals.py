@@ -17,7 +17,7 @@ from ..dispatch._walk import has_plain_storage, set_attributes
 
 
 class Owner(Protocol):
-    def note_plain_backward(self) -> None: ...
+    def note_plain_backward(self, weight_id: int) -> None: ...
 
 
 class OpenBlock(Protocol):
@@ -39,12 +39,12 @@ class Listener:
     __slots__ = ("__call__", "__weakref__", "handle", "owner_refs", "position", "tell", "weight")
     __torch_unserializable__ = True
 
-    def __init__(self) -> None:
+    def __init__(self, weight_id: int) -> None:
         self.owner_refs: list[ReferenceType[Any]] = []
         self.weight: Callable[[], Tensor | None] = _nothing
         self.position = 0
         self.handle: RemovableHandle | None = None
-        self.tell = self.__call__ = partial(_tell, ref(self))
+        self.tell = self.__call__ = partial(_tell, ref(self), weight_id)
 
     def owners(self) -> list[Any]:
         """One may outlive its optimizer, until the garbage collector runs."""
@@ -64,7 +64,7 @@ def _nothing() -> None:
 
 
 @_torch.disable_dynamo
-def _tell(reference: ReferenceType[Listener], grad: Tensor) -> None:
+def _tell(reference: ReferenceType[Listener], weight_id: int, grad: Tensor) -> None:
     listener: Any = reference()
     blocks = [block for each in reversed(open_blocks) if (block := each())]
     # Backward runs a CPU's ops in the thread that called it, and an accelerator's in its own.
@@ -72,13 +72,13 @@ def _tell(reference: ReferenceType[Listener], grad: Tensor) -> None:
     candidates = here if here or grad.is_cpu else blocks
     if candidates:
         candidates[0].cover(listener)
-    else:
+    elif not _torch.is_only_returned():
         for owner in listener.owners():
-            owner.note_plain_backward()
+            owner.note_plain_backward(weight_id)
 
 
 def listener_of(param: Tensor) -> Listener:
-    listener = _listeners.get(id(param)) or _listeners.setdefault(id(param), Listener())
+    listener = _listeners.get(id(param)) or _listeners.setdefault(id(param), Listener(id(param)))
     if listener.handle is None and _can_hook(param):
         trainable = param.requires_grad
         try:  # torch hooks only a trainable parameter, and a frozen one may be unfrozen later.

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from .. import _torch
 from ..combine._flat import FlatBuffers
-from ..combine._overlap import BackwardEnd
+from ..combine._overlap import BackwardEnd, after_backward
 from ..combine._ranks import Group, has_peers
 from ..dispatch import _split_model, _walk
 from ..dispatch._column import ABSENT, Column
@@ -110,6 +110,7 @@ class Gradients:
         self._is_averaged = False  # The sums so far are the same on every rank.
         self._is_checked = False  # A block, a clip or a step has looked for inf in all of them.
         self.has_plain_part = self._in_plain_pass = self._has_unknown_scale = False
+        self._adds_on_arrival = False  # The plain pass adds to 16-bit sums, and sends nothing.
         self.refresh()
 
     @property
@@ -181,10 +182,8 @@ class Gradients:
 
     def prepare_block(self) -> None:
         """It may refuse the block."""
-        rows = self._refresh_and_check()
-        if self.reducer.prepare(self.store):
-            self.store.settle()
-            self._use(rows, self.store.weights)
+        self._refresh_and_check()
+        self._prepare_reducer()
 
     def open_block(self, opening: Opening) -> None:
         """Brings the sums so far to the scale of the coming backward."""
@@ -235,14 +234,22 @@ class Gradients:
         self._has_unknown_scale, self._open = bool(self._open), []
         self.reducer.end(complete=False)
 
-    def note_plain_backward(self) -> None:
-        """A backward pass outside any block is about to add to a gradient."""
+    def note_plain_backward(self, weight_id: int) -> None:
+        """A backward pass outside any block is about to add to this weight's gradient."""
         self._plain_pass.expect()
-        if not (self._in_plain_pass or self._open):
+        if self._open:
+            return
+        if not self._in_plain_pass:
+            self._prepare_reducer()
+            sends = self.reducer.sends(True)
+            self._adds_on_arrival = sends is Sends.NO and not self.is_stepped
             self._in_plain_pass = True
             stores = list(dict.fromkeys([self.store, self.own]))
-            self._begin_backward(stores, None, self.reducer.sends(True), is_plain=True)
+            self._begin_backward(stores, None, sends, is_plain=True)
             self.has_plain_part, self._is_checked = True, False
+        # One at a time, since nothing would put the sums back after an exception.
+        if self._adds_on_arrival and weight_id in self.store.ledger.rows:
+            self.own.set_narrow_sums_aside(False, self.store.ledger.rows[weight_id])
 
     # Between backward and the step.
 
@@ -307,6 +314,7 @@ class Gradients:
         if scaler is None:
             self._begin_backward([self.store], None, Sends.YES, is_plain=True)
             self.reducer.flush()
+            self.own.end_backward()
             self._is_checked = False
         else:  # fp16 needs the scale on the way.
             self._open_stores(scaler, Sends.YES)
@@ -345,7 +353,7 @@ class Gradients:
         for other in self._sharers or ():
             other.store.settle()
         for store in self._open:
-            store.drop_low_bits()
+            store.end_accumulation()
         self.store.zero(set_to_none or self.own is not self.store)
         if self.own is not self.store:
             self.own.zero(set_to_none)
@@ -375,6 +383,11 @@ class Gradients:
         own.enlist()
         combined = Combined(rows, store, store.flat) if store.flat else None
         self.store, self.own, self.combined, self.rows = store, own, combined, rows
+
+    def _prepare_reducer(self) -> None:
+        if self.reducer.prepare(self.store):
+            self.store.settle()
+            self._use(self.rows, self.store.weights)
 
     def _open_stores(self, scaler: Scaler, sends: Sends) -> None:
         store = self._without_open_weights() if self._sharers else self.store
@@ -409,12 +422,15 @@ class Gradients:
                 # An overflowed sum is wiped, or each later block would lower the scale for it.
                 wipes = None if is_plain else overflow.skip
                 store.rescale(scale, wipes)
+            if self._is_averaged and not is_sent:
+                stores[0].note_averaged(scale)
             if is_sent and (self.reducer.is_sharded or not self._is_averaged):
-                stores[0].carry(scale, overflow.skip)
-            elif not (is_plain or self.is_stepped):
+                stores[0].carry_unsent(scale, overflow.skip)
+            elif not self.is_stepped and (sends is Sends.YES or not is_plain):
                 stores[-1].set_narrow_sums_aside(is_sent)
         else:
             self.has_plain_part = False
+            stores[0].end_accumulation()
             if overflow.had_grads:  # The script has cleared whatever overflowed.
                 overflow.clear()
         overflow.repeated, self.is_stepped = None, False
@@ -422,11 +438,12 @@ class Gradients:
 
     def _end_plain_pass(self) -> None:
         self._in_plain_pass = False
+        after_backward(self.own.end_backward)  # which comes after any wrapper's averaging
 
     def _end_accumulation(self) -> None:
         self.is_stepped, self._is_averaged, self._is_checked = True, False, False
         self.has_plain_part = self._in_plain_pass = False
-        self.own.drop_low_bits()
+        self.own.end_accumulation()
 
     def _refresh_and_check(self) -> Rows:
         rows = self.refresh()

@@ -30,6 +30,14 @@ class _LowBits(NamedTuple):
     router: RuleRouter
 
 
+def is_narrow(weight: Tensor) -> bool:
+    """Whether its slot has a 16-bit sum that the kernel can add to."""
+    total = weight._grad
+    if total is None or total.element_size() != 2 or not has_plain_storage(total):
+        return False
+    return weight.requires_grad and not total.requires_grad and total.numel() > 0
+
+
 class NarrowSums:
     """The low bits of some weights' sums. They count for less than one unit of a sum's last bit."""
 
@@ -37,6 +45,7 @@ class NarrowSums:
         self._low_bits: dict[int, _LowBits] = {}  # This and the next are by the weight's id.
         self._aside: dict[int, tuple[Tensor, Tensor]] = {}
         self._hooks: list[RemovableHandle] = []
+        self._rounds = 0
 
     def set_aside(self, weights: list[Tensor], is_sent: bool) -> None:
         """Takes the 16-bit sums out of these weights' slots, for the length of a backward pass.
@@ -44,18 +53,24 @@ class NarrowSums:
         A gradient is added as it arrives, which frees it. But one that `is_sent` to other ranks
         must first be averaged, in memory that may be the sum's.
         """
-        for weight in weights:
-            total = weight._grad
-            if total is None or total.element_size() != 2 or not has_plain_storage(total):
-                continue
-            if not weight.requires_grad or total.requires_grad or not total.numel():
-                continue
+        for weight in filter(is_narrow, weights):
+            total: Any = weight._grad
             if is_sent:
                 self._aside[id(weight)] = weight, total.clone()
                 total.zero_()
             else:
                 self._aside[id(weight)], weight._grad = (weight, total), None
                 self._hooks.append(weight.register_post_accumulate_grad_hook(self.add))
+
+    def split(self, weight: Tensor, part: Tensor) -> None:
+        """Sets only `part` aside. The rest of the sum stays in the slot, to be sent."""
+        total: Any = weight._grad
+        self._add_precisely(id(weight), total, -part)
+        self._aside[id(weight)] = weight, part
+
+    def even_out(self, is_later_round: bool) -> None:
+        """The sums are to be averaged. Ranks must then round alike, whatever each added before."""
+        self._low_bits, self._rounds = {}, self._rounds + is_later_round
 
     def is_aside(self, weight: Tensor) -> bool:
         return id(weight) in self._aside
@@ -84,7 +99,7 @@ class NarrowSums:
         self._low_bits.pop(id(weight), None)
 
     def clear(self) -> None:
-        self._low_bits, self._aside = {}, {}
+        self._low_bits, self._aside, self._rounds = {}, {}, 0
 
     def _add_precisely(self, key: int, total: Tensor, new: Tensor) -> None:
         low = self._low_bits.get(key)
@@ -96,7 +111,7 @@ class NarrowSums:
             device = runtime().scalar_device(rule.op, total.device)
             low = self._low_bits[key] = _LowBits(
                 torch.zeros_like(total, dtype=torch.int8),
-                torch.zeros((), dtype=torch.int32, device=device),
+                torch.full((), self._rounds << 10, dtype=torch.int32, device=device),
                 RuleRouter(rule, places={0: Place(GROUP, noise.stream(0, 0), 0)}),
             )
         low.additions.add_(1)

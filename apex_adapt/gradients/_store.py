@@ -19,6 +19,7 @@ from ..dispatch import _walk
 from ..dispatch._column import ABSENT, Column
 from ..dispatch._router import GradStats, Scale
 from ..weights._weight import Ledger, gradient_of
+from ._averaged import Averaged
 from ._narrow_sums import NarrowSums
 from ._reader import SLOT, GradReader, zero_grads
 from ._views import CombineOptions, FlatGrads
@@ -63,6 +64,7 @@ class GradStore:
         self._ledgers = [self.ledger] * len(self._records)
         self._is_on_host = all(_walk.attributes(weights, "is_cpu"))
         self._narrow = NarrowSums()
+        self._averaged: Averaged | None = None
         self._stats, self._rescale, self._unscale = GradStats(), Scale(), Scale()
         self._scale: Tensor | None = None  # that of the open block
         self._is_narrow, self._is_shown, self._is_whole_in_block = narrow, False, False
@@ -127,8 +129,21 @@ class GradStore:
             for row, grad in with_graphs.items():
                 self.weights[row]._grad = _times(grad, factor, grad.dtype)
 
-    def set_narrow_sums_aside(self, is_sent: bool) -> None:
-        self._narrow.set_aside(self.weights, is_sent)
+    def set_narrow_sums_aside(self, is_sent: bool, row: int | None = None) -> None:
+        self._narrow.set_aside(self.weights if row is None else [self.weights[row]], is_sent)
+
+    def note_averaged(self, scale: Tensor | None) -> None:
+        """The sums are the same on every rank, and the coming backward adds to each its own."""
+        self._averaged = Averaged(self.sums.holders, scale)
+
+    def carry_unsent(self, scale: Tensor | None, overflowed: Tensor | None) -> None:
+        """Leaves in the slots what the ranks have yet to average."""
+        averaged, self._averaged = self._averaged, None
+        wide = averaged.take_out(scale, self._narrow) if averaged else []
+        self._narrow.even_out(is_later_round=averaged is not None)
+        self.carry(scale, overflowed)
+        for holder, part in wide:
+            holder._grad = part
 
     def begin_block(self, scale: Tensor | None, is_whole: bool) -> None:
         """With `is_whole`, a script that reads `.grad` in the block finds the sum so far in it."""
@@ -250,7 +265,7 @@ class GradStore:
 
     def zero(self, set_to_none: bool) -> None:
         ledger = self.ledger
-        self._narrow.clear()
+        self.end_accumulation()
         if set_to_none:
             if ledger.deferred is None:  # or else they are all there
                 self.slots.drop()
@@ -266,8 +281,9 @@ class GradStore:
         if self.flat:
             self.flat.zero_if_shown()
 
-    def drop_low_bits(self) -> None:
+    def end_accumulation(self) -> None:
         self._narrow.clear()
+        self._averaged = None
 
     def _beside_grads(self, flag: Any) -> Any:
         return flag.cpu() if flag is not None and self._is_on_host else flag

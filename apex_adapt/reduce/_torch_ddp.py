@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ..combine._ranks import Group, broadcast, has_group, has_peers, require_same
 from ..dispatch import _patches
 from ..gradients._reader import any_slot
-from ..gradients._reducer import Reducer, Reduction, Sends
+from ..gradients._reducer import Opening, Reducer, Reduction, Sends
 from ..gradients._rows import Rows
 from ..gradients._store import GradStore
 from ..weights._master import low_bits_of, separates_of
@@ -116,6 +116,7 @@ class TorchDDP(Reducer):
         self._groups: list[Group] = []
         self._flag_groups: list[Group] = []
         self._weights: list[Tensor] = []
+        self._unequal: list[tuple[list[Tensor], Group]] = []  # weights whose low bits may differ
         self._version = -1  # of `_known`, when `_weights` were looked up
 
     def replicas(self) -> list[Group]:
@@ -144,6 +145,16 @@ class TorchDDP(Reducer):
             return Sends.NO
         return Sends.YES if all(map(all, flags)) else Sends.MAYBE
 
+    def begin(self, opening: Opening) -> None:
+        if self._unequal:
+            self.before_step()
+
+    def before_step(self) -> None:
+        """A plain backward pass starts no collective, since it may run on one rank alone."""
+        while self._unequal:
+            weights, group = self._unequal.pop(0)
+            broadcast(low_bits_of(weights), group)
+
     def reduction(self, rows: Rows) -> Reduction:
         groups = [*self._flag_groups, *rows.shard_groups]
         held_back = bool(rows.shard_groups) and not any_slot(rows.weights)  # FSDP2 sets no `.grad`.
@@ -169,7 +180,7 @@ class TorchDDP(Reducer):
         equal = set(map(id, self._weights)).difference(_owners(new))
         fresh = [weight for weight in weights if id(weight) not in equal]
         for group in self._groups:
-            broadcast(low_bits_of(w for w in fresh if owners.get(id(w)) is group), group)
+            self._unequal.append(([w for w in fresh if owners.get(id(w)) is group], group))
 
 
 def _owners(wrappers: Iterable[DistributedDataParallel]) -> dict[int, Group]:

@@ -34,13 +34,28 @@ def test_512_micro_batches_add_up(level, storage, delay, dtype, combine_grad):
     assert_precise(model.weight, inputs())
 
 
-def test_plain_backward_passes_add_up_beside_masters():
+@pytest.mark.parametrize("storage", ["fp32", "16bit", "8bit"])
+def test_plain_backward_passes_add_up(storage, combine_grad):
     model = nn.Linear(64, 1, bias=False)
-    optimizer = optimizers.FusedAdamW(model.parameters())
-    initialize(model, optimizer, opt_level="O2", half_dtype="bf16")
+    optimizer = optimizers.FusedAdamW(model.parameters(), storage=storage)
+    initialize(model, optimizer, opt_level="O2", half_dtype="bf16", combine_grad=combine_grad)
     for x in inputs():
         model(x).sum().backward()
     assert_precise(model.weight, inputs())
+
+
+def test_a_narrow_sum_outlasts_passes_that_add_nothing_to_it():
+    model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Linear(1, 1))
+    optimizer = optimizers.FusedAdamW(model.parameters(), storage="16bit")
+    initialize(model, optimizer, opt_level="O2", half_dtype="bf16")
+    model(torch.ones(1)).sum().backward()
+    first = model[0].weight.grad.clone()
+    torch.autograd.grad(model(torch.ones(1)).sum(), model.parameters())
+    hidden = model[0](torch.ones(1))
+    hidden.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model[1](hidden).sum().backward()
+    assert (model[0].weight.grad, model[1].bias.grad.item()) == (first, 2)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

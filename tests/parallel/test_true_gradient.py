@@ -96,10 +96,14 @@ def holding_back(holder, holds):
         yield
 
 
+# The micro-batches that are held back: all but the last, or in each of 64 rounds the first three.
+HOLDS = {"once": lambda index: index < 511, "in rounds": lambda index: index % 8 < 3}
+
+
 @pytest.mark.parametrize("storage", ["fp32", "16bit"])
-@pytest.mark.parametrize("sends_every", [1, 512])
 @pytest.mark.parametrize("scheme", ["torch", "bucket views", "apex", "combine_ddp", "sharded"])
-def test_512_micro_batches_add_up(rank, scheme, sends_every, storage):
+@pytest.mark.parametrize(("sends", "in_blocks"), [("once", 1), ("in rounds", 1), ("in rounds", 0)])
+def test_512_micro_batches_add_up(rank, sends, in_blocks, scheme, storage):
     model = net = nn.Linear(64, 1, bias=False).to(apex_adapt.device())
     kind = parallel.DistributedFusedAdam if scheme == "sharded" else optimizers.FusedAdam
     optimizer = kind(model.parameters(), storage=storage)
@@ -109,10 +113,13 @@ def test_512_micro_batches_add_up(rank, scheme, sends_every, storage):
         net = parallel.DistributedDataParallel(model)
     elif scheme in ("torch", "bucket views"):
         net = DistributedDataParallel(model, gradient_as_bucket_view=scheme != "torch")
-    for index, x in enumerate(inputs(rank).to(apex_adapt.device()), start=1):
-        holds = index % sends_every > 0
+    for index, x in enumerate(inputs(rank).to(apex_adapt.device())):
+        holds = HOLDS[sends](index)
         with holding_back(optimizer if scheme == "sharded" else net, holds):
-            backward(net(x).sum(), optimizer, delay_unscale=holds and scheme == "combine_ddp")
+            if in_blocks:
+                backward(net(x).sum(), optimizer, delay_unscale=holds and scheme == "combine_ddp")
+            else:
+                net(x).sum().backward()
     exact = torch.stack([inputs(each).double().sum(0) for each in range(dist.get_world_size())])
     exact = exact.mean(0)
     if scheme == "sharded":
@@ -124,18 +131,33 @@ def test_512_micro_batches_add_up(rank, scheme, sends_every, storage):
 
 @pytest.mark.parametrize("storage", ["fp32", "16bit", "8bit"])
 @pytest.mark.parametrize("scheme", ["wrapped first", "wrapped second", "combine_ddp"])
-def test_ranks_with_different_seeds_start_equal_low_bits_included(rank, scheme, storage):
+@pytest.mark.parametrize("in_a_block", [True, False])
+def test_ranks_with_different_seeds_start_equal_low_bits_too(rank, in_a_block, scheme, storage):
     torch.manual_seed(rank)
     model = net = nn.Linear(64, 64).to(apex_adapt.device())
     optimizer = optimizers.FusedAdam(model.parameters(), storage=storage)
     if scheme == "wrapped first":
         net = DistributedDataParallel(model)
-    initialize(model, optimizer, opt_level="O2", combine_ddp=scheme == "combine_ddp")
+    initialize(model, optimizer, opt_level="O2", loss_scale=1, combine_ddp=scheme == "combine_ddp")
     if scheme == "wrapped second":
         net = DistributedDataParallel(model)
-    backward(net(torch.randn(64).to(apex_adapt.device())).mean(), optimizer)
+    loss = net(torch.randn(64).to(apex_adapt.device())).mean()
+    backward(loss, optimizer) if in_a_block else loss.backward()
     optimizer.step()
     assert_same_everywhere([optimizer.fp32_weight(x) for x in model.parameters()])
+
+
+def test_a_pass_that_only_returns_gradients_does_not_count_as_averaging(rank):
+    model = nn.Linear(1, 1, bias=False).to(apex_adapt.device())
+    optimizer = optimizers.FusedAdam(model.parameters())
+    initialize(model, optimizer, opt_level="O2")
+    net, x = DistributedDataParallel(model), torch.tensor([rank + 1.0]).to(apex_adapt.device())
+    with net.no_sync():
+        backward(net(x).sum(), optimizer)
+    loss = net(x).sum()
+    torch.autograd.grad(model(x).sum(), model.weight)
+    backward(loss, optimizer)
+    assert model.weight.grad.item() == dist.get_world_size() + 1
 
 
 @pytest.mark.parametrize("storage", ["fp32", "16bit"])
