@@ -14,6 +14,7 @@ from ..optimizers._storage import HALVES
 from ..reduce._combine_ddp import start_equal
 from ..weights._master import InOptimizer, OnHost, drop_master, master_of, weights_of
 from ..weights._weight import make_weight
+from . import _watched
 from ._options import Options
 from ._swap import swap_in_masters
 
@@ -34,6 +35,7 @@ def admit(options: Options, optimizer: Any, groups: Sequence[dict[str, Any]]) ->
     params = [param for group in groups for param in group["params"]]
     weights, frozen = weights_of(params), []
     halves = [param for param in params if param.dtype in HALVES]
+    _watched.stop(weight for weight in weights if weight.requires_grad)
     if options.combine_ddp:
         start_equal(params)
     if is_sharded(optimizer):

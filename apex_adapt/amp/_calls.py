@@ -246,7 +246,7 @@ def _replicate_for_data_parallel(module: nn.Module) -> nn.Module:
     return replica
 
 
-def __prepare_scriptable__(module: nn.Module) -> nn.Module:  # noqa: N807 (torch's name)
+def __prepare_scriptable__(module: nn.Module) -> nn.Module:
     """TorchScript compiles the methods that it finds on the instance, so it gets a bare twin."""
     twin = object.__new__(type(module))
     vars(twin).update(without_calls(vars(module)), _modules=dict(module._modules))

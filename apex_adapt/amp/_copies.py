@@ -17,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .. import _torch
 from ..dispatch._walk import has_plain_storage
 from ..optimizers._storage import HALVES
+from . import _frames
 from ._mixed import call_mixed
 from ._selection import is_scripted
 
@@ -30,19 +31,32 @@ class _TakesHalves(Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            return _call_uncompiled(func, args, kwargs or {})
         # While a mode is on, the compiler would send the call back here for ever.
-        is_traced = torch.compiler.is_dynamo_compiling()
-        with _torch.DisableTorchFunction() if is_traced else _torch.DisableTorchFunctionSubclass():
-            if func == _SET_DATA and args[1].dtype in HALVES:
-                args = args[0], args[1].float()
-            result = call_mixed(func, args, kwargs or {})
-            if func in _ALIASES and isinstance(result, Tensor) and not is_traced:
-                return result.as_subclass(_Alias)
-            return result
+        with _torch.DisableTorchFunction():
+            return _call(func, args, kwargs or {})
 
+
+def _call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    if func == SET_DATA and args[1].dtype in HALVES:
+        args = args[0], args[1].float()
+    return call_mixed(func, args, kwargs)
+
+
+def _call_keeping_class(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    with _torch.DisableTorchFunctionSubclass():
+        result = _call(func, args, kwargs)
+        if func in _ALIASES and isinstance(result, Tensor):
+            return result.as_subclass(_Alias)
+        return result
+
+
+_call_uncompiled = _frames.under(None, _call_keeping_class)
+_torch.skip_frames_of(_TakesHalves.__torch_function__)
 
 _ALIASES = (Tensor.detach, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
-_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 class _Alias(_TakesHalves):
@@ -55,13 +69,13 @@ class _Alias(_TakesHalves):
         return copy.deepcopy(self.as_subclass(Tensor), memo)
 
 
-class _Exact(type(nn.Parameter)):  # type: ignore[misc]
+class Exact(type(nn.Parameter)):  # type: ignore[misc]
     """In torch 2.4 a parameter of any tensor subclass passes for every kind of `Parameter`."""
 
     __instancecheck__ = type.__instancecheck__
 
 
-class CopiedWeight(_TakesHalves, nn.Parameter, metaclass=_Exact):
+class CopiedWeight(_TakesHalves, nn.Parameter, metaclass=Exact):
     """A weight of a copy.
 
     Attributes:

@@ -1,29 +1,106 @@
 """Finds the weights that may be a running average of trained ones, as a momentum encoder's are.
 
-Nothing tells those from weights that never change. To take one of the latter for an average costs
-only memory, so the test is wide: it goes by shapes, and not by classes or paths.
+Nothing tells those from weights that never change, so the test is wide: it goes by shapes, and not
+by classes or paths. Those that come with their twin stay in fp32 from the start, since a compiled
+`forward` may update them. The rest are watched, and are 16-bit until something writes to them.
 """
 
 from __future__ import annotations
 
-from typing import Any, Collection, Iterator, Sequence
+from functools import partial
+from typing import Any, Iterator, Sequence
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from ..dispatch._walk import has_plain_storage
+from ..optimizers._storage import HALVES
+from ..weights._master import InOptimizer, master_of, separate_of, weights_of
+from ..weights._weight import Weight, gradient_of
+from . import _model, _watched
+from ._admission import keeps_masters
+from ._calls import Cast, calls_of
 from ._copies import CopiedWeight
+from ._state import _amp_state
 from ._state_dict import narrowed
 
+_outsiders: WeakSet[Optimizer] = WeakSet()  # the optimizers that have stepped without amp
 
-def find(models: Sequence[nn.Module], optimized: Collection[int]) -> set[int]:
-    """The ids of the untrained fp32 weights with a trained twin, given the optimizers' weights."""
+
+def find(
+    models: Sequence[nn.Module], optimizers: Sequence[Optimizer], half: torch.dtype
+) -> set[int]:
+    """The ids of the untrained fp32 weights with a trained twin. Earlier optimizers count too."""
+    optimized = set(map(id, _weights_in([*optimizers, *_amps_optimizers()])))
     modules = [module for model in models for module in model.modules()]
     weights = [pair for module in modules for pair in _shaped(module)]
     trained = {id(x) for x, _ in weights if x.requires_grad and id(x) in optimized}
     shapes = {shape for x, shape in weights if id(x) in trained}
-    found = {id(x) for x, shape in weights if shape in shapes and _came_in_fp32(x)}
+    twins = [x for x, shape in weights if shape in shapes and _is_plain(x)]
+    found = {id(x) for x in twins if x.dtype is torch.float32 or x in narrowed}
+    if optimizers:  # These are about to be cast, and would get fp32 masters.
+        found |= {id(x) for x in twins if x.requires_grad and x.dtype in {*HALVES} - {half}}
     lower = {id(x) for module in modules for x in _below_trained_blocks(module, trained)}
     return found - trained - lower
+
+
+def watch() -> None:
+    """Watches each untrained 16-bit weight of a cast model that has a trained weight's shape."""
+    optimized = _weights_in([*_amps_optimizers(), *_outsiders])
+    trained = [x for x in optimized if x.requires_grad and not nn.parameter.is_lazy(x)]
+    shapes, ids = {x.shape for x in trained}, set(map(id, trained))
+    _watched.stop(trained)
+    models = [model for setup in _amp_state.setups for model in setup.models] if trained else []
+    modules = {x for model in models for x in model.modules() if isinstance(calls_of(x), Cast)}
+    left_out = ids | {id(x) for module in modules for x in _below_trained_blocks(module, ids)}
+    holders: dict[Tensor, WeakSet[nn.Module]] = {}
+    for module in modules:
+        for weight in module.parameters():
+            if id(weight) not in left_out and _may_watch(weight) and weight.shape in shapes:
+                holders.setdefault(weight, WeakSet()).add(module)
+    for twin, its_holders in holders.items():
+        _watched.watch(twin, partial(_follow, its_holders))
+
+
+def note_outsider(optimizer: Optimizer) -> None:
+    """A student need not be under amp."""
+    if optimizer not in _outsiders:
+        _outsiders.add(optimizer)
+        watch()
+
+
+def forget_outsiders() -> None:
+    _outsiders.clear()
+
+
+def _follow(holders: WeakSet[nn.Module], weight: Tensor) -> None:
+    """An optimizer may have taken the weight up since it was first watched."""
+    optimizers = _amps_optimizers()
+    if weight.dtype not in HALVES or _has_optimizers_master(weight):
+        return
+    if not (weight.requires_grad and id(weight) in map(id, _weights_in(optimizers))):
+        _model.follow_from_now(weight, holders, any(map(keeps_masters, optimizers)))
+
+
+def _may_watch(weight: Tensor) -> bool:
+    if not (_is_plain(weight) or type(weight) is Weight) or weight.dtype not in HALVES:
+        return False
+    has_gradient = weight.requires_grad and gradient_of(weight) is not None
+    return has_plain_storage(weight) and not (has_gradient or _has_optimizers_master(weight))
+
+
+def _has_optimizers_master(weight: Tensor) -> bool:
+    return separate_of(weight) is not None or isinstance(master_of(weight), InOptimizer)
+
+
+def _amps_optimizers() -> list[Optimizer]:
+    return [optimizer for setup in _amp_state.setups for optimizer in setup.optimizers]
+
+
+def _weights_in(optimizers: Sequence[Optimizer]) -> list[Tensor]:
+    return weights_of(x for o in optimizers for group in o.param_groups for x in group["params"])
 
 
 def _shaped(module: nn.Module) -> Iterator[tuple[Tensor, Any]]:
@@ -33,10 +110,10 @@ def _shaped(module: nn.Module) -> Iterator[tuple[Tensor, Any]]:
         yield weight, (name, weight.shape, own["weight"].shape) if "weight" in own else weight.shape
 
 
-def _came_in_fp32(weight: Tensor) -> bool:
+def _is_plain(weight: Tensor) -> bool:
     """A parameter of another class keeps it, as does one that already has a master to train."""
-    is_plain = type(weight) is nn.Parameter or isinstance(weight, CopiedWeight)
-    return is_plain and (weight.dtype is torch.float32 or weight in narrowed)
+    kinds = (nn.Parameter, _watched.WatchedWeight)
+    return type(weight) in kinds or isinstance(weight, CopiedWeight)
 
 
 def _below_trained_blocks(module: nn.Module, trained: set[int]) -> list[Tensor]:

@@ -22,7 +22,6 @@ from ..gradients._gradients import zero_for_module
 from ..optimizers._storage import HALVES
 from ..reduce import _torch_ddp as _ddp
 from ..reduce._combine_ddp import AVERAGED_TWICE, forget_equal, start_equal
-from ..weights._master import weights_of
 from ..weights._master_weight import MasterWeight
 from ..weights._weight import Weight
 from . import (
@@ -168,6 +167,7 @@ def initialize(
 
     _amp_state.disabled, _amp_state.verbosity = False, given.get("verbosity", 1)
     _make_newest(setup)
+    _followers.watch()
     _checkpoint.apply_loaded()
     if _amp_state.verbosity and not (has_peers() and dist.get_rank()):
         print(_summary(setup))
@@ -190,6 +190,7 @@ def reset() -> None:
         _ddp.rebuild(wrapper)
     _arrivals.stop_listening()
     forget_equal()
+    _followers.forget_outsiders()
     _functions.forget_registered()
     if _amp_state.replaced_runtime:
         activate(_amp_state.replaced_runtime[0])
@@ -220,12 +221,9 @@ def _trains_halves(models: list[nn.Module], optimizers: list[Optimizer]) -> bool
 def _followers_in(
     models: list[nn.Module], optimizers: list[Optimizer], options: Options
 ) -> set[int]:
-    """The optimizers of earlier calls count too."""
     if options.cast_model_type is not options.half_dtype:
         return set()
-    known = [*optimizers, *(o for setup in _amp_state.setups for o in setup.optimizers)]
-    params = [param for o in known for group in o.param_groups for param in group["params"]]
-    return _followers.find(models, set(map(id, weights_of(params))))
+    return _followers.find(models, optimizers, options.half_dtype)
 
 
 def _start_equal(models: list[nn.Module], optimizers: list[Optimizer]) -> None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import chain
-from typing import Any, Collection, NamedTuple, Sequence
+from typing import Any, Collection, Iterable, NamedTuple, Sequence
 from weakref import WeakKeyDictionary
 
 import torch
@@ -22,7 +23,7 @@ from ..weights._master import (
 )
 from ..weights._masters import publish_all
 from ..weights._weight import unmake_weights
-from . import _calls, _copies, _overrides, _pretrained
+from . import _calls, _copies, _overrides, _pretrained, _watched
 from ._forward import CastForward
 from ._mixed import has_wide
 from ._model_checks import check_names, check_tensors
@@ -93,8 +94,10 @@ def prepare(
         if _overrides.take_off_copy(module):
             CastForward.take_off(module)
         overrides.put_on(module).keeps_fp32 |= module in selection.kept
+    conversions = _conversions(model, selection, options)
+    _watched.stop(model.parameters())
     _copies.make_plain(model.parameters())
-    for tensor, new_dtype in _conversions(model, selection, options):
+    for tensor, new_dtype in conversions:
         _cast(tensor, new_dtype, trained)
     for weight in selection.followers:
         _follow(weight, options.half_dtype, is_narrow)
@@ -155,6 +158,7 @@ def cast_tensors() -> list[Tensor]:
 
 def restore_all() -> None:
     """Gives every model its own methods and dtypes back, with the masters as its weights."""
+    _watched.stop()
     for module in _overrides.remove_all():
         CastForward.take_off(module)
         _pretrained.forget(module)
@@ -188,7 +192,8 @@ def _conversions(
     return [
         (x, dtype)
         for x, dtype in wanted
-        if x.dtype != dtype and (is_new or x not in _dtypes_before)
+        if x.dtype != dtype
+        and (is_new or x not in _dtypes_before or isinstance(x, _copies.Follower))
     ]
 
 
@@ -212,9 +217,20 @@ def _follow(weight: Tensor, dtype: torch.dtype, of_halves: bool) -> None:
     master = master_of(weight)
     values = None if master is None else master.read()
     drop_master(weight)
-    for registry in (_dtypes_before, narrowed):
-        registry.pop(weight, None)
+    narrowed.pop(weight, None)
+    _dtypes_before.setdefault(weight, weight.dtype)
     _copies.widen(weight, values, dtype, of_halves, _copies.Follower)
+
+
+def follow_from_now(weight: Tensor, holders: Iterable[nn.Module], of_halves: bool) -> None:
+    """For a weight of a prepared model. `holders` are its layers, and the modules round those."""
+    grad = weight.grad
+    _follow(weight, weight.dtype, of_halves)
+    weight.grad = None if grad is None else grad.to(weight.dtype)
+    for module in holders:
+        calls, rounds = _calls.calls_of(module), _copies.is_follower_layer(module)
+        if isinstance(calls, _calls.Cast):
+            _calls.put_on(module, replace(calls, is_idle=False, holds_wide=True, is_copy=rounds))
 
 
 def _retype(tensor: Tensor, values: Tensor, dtype: torch.dtype) -> None:

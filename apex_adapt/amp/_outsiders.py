@@ -9,16 +9,18 @@ from torch.optim import Optimizer
 from .. import _torch
 from ..gradients import _inputs
 from ..weights._weight import gradient_of
-from . import _optimizer
+from . import _followers, _optimizer, _watched
 from ._state import _amp_state
 
 
 @_torch.disable_dynamo
 def before_step(optimizer: Optimizer, *_: Any) -> None:
     """One with a cast model's weights needs their masters, so it joins, as in `scale_loss`."""
+    _watched.look_for_compiled_writes()  # This hook comes before every optimizer's step.
     if "_amp_stash" in vars(optimizer) or _optimizer.is_part_of_another(optimizer):
         return
     params = [param for group in optimizer.param_groups for param in group["params"]]
+    _followers.note_outsider(optimizer)
     _inputs.make_parameters(params)
     if any(x and x.dtype for x in map(gradient_of, params)):
         _optimizer.join(optimizer, _amp_state.setups[0])

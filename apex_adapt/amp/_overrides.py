@@ -20,7 +20,7 @@ from ..combine._flat import standalone
 from ..optimizers._storage import HALVES
 from ..weights._master import InOptimizer, master_of, separates_of
 from ..weights._masters import publish
-from . import _calls, _copies
+from . import _calls, _copies, _watched
 from ._mixed import WIDE
 from ._state_dict import load_masters, narrowed, own_tensors, rewrite_entries
 
@@ -122,9 +122,10 @@ class CastOverrides(Overrides):
     def load(self, state: dict[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:
         """`assign=True` copies too, so that the optimizer and the masters keep their weights."""
         metadata = {**metadata, "assign_to_params_buffers": False}
-        with _keeping_parameters():
-            self._original("_load_from_state_dict")(state, prefix, metadata, *rest)
-        load_masters(self._module(), state, prefix)
+        with _watched.unwatched(self._module()._parameters.values()):
+            with _keeping_parameters():
+                self._original("_load_from_state_dict")(state, prefix, metadata, *rest)
+            load_masters(self._module(), state, prefix)
 
     def apply(self, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
         """`float()`, `half()`, `to()` and their like, which lose no bit that amp keeps."""
@@ -143,11 +144,12 @@ class CastOverrides(Overrides):
             if (master := master_of(weight)) and master not in separates
             if convert(weight.new_empty(0)).dtype != weight.dtype
         ]
-        with _keeping_parameters():
-            result = self._original("_apply")(_sparing(kept, convert), *args, **kwargs)
-        publish(separates)
-        for master, values in precise_values:
-            master.write(values)
+        with _watched.unwatched(tensors):
+            with _keeping_parameters():
+                result = self._original("_apply")(_sparing(kept, convert), *args, **kwargs)
+            publish(separates)
+            for master, values in precise_values:
+                master.write(values)
         return result
 
     def state(self) -> Any:

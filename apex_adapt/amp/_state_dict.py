@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..combine._flat import standalone
-from ..weights._master import InOptimizer, Separate, master_of
+from ..weights._master import InOptimizer, OnHost, Separate, master_of
+from ._watched import is_watched
 
 narrowed = WeakIdKeyDictionary()
 """The tensors that amp cast down to 16 bits, and their copies."""
@@ -40,10 +41,15 @@ def load_masters(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
     """Follows the module's own loader, which has rounded the same values into the weights."""
     for name, weight in own_tensors(module):
         value, master = state.get(prefix + name), master_of(weight)
-        if master is None or not isinstance(value, Tensor) or value.shape != weight.shape:
+        if not isinstance(value, Tensor) or (master is None and not is_watched(weight)):
             continue
+        if value.shape != weight.shape:
+            continue
+        is_wider = value.element_size() > weight.element_size()
+        if master is None and is_wider:  # An average may be kept by loading it.
+            master, narrowed[weight] = OnHost(weight, value), True
         # Narrow state's own state dict has the low bits that go with 16-bit weights.
-        if value.element_size() > weight.element_size() or not isinstance(master, InOptimizer):
+        if master is not None and (is_wider or not isinstance(master, InOptimizer)):
             master.write(value)
 
 

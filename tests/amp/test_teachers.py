@@ -1,0 +1,248 @@
+"""A teacher that amp has made 16-bit stays so until it is written to, and then follows fp32."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+from apex_adapt import amp, layers, optimizers
+from tests.amp.test_followers import UPDATES, Encoder, M, sgd, values
+from tests.training import assert_identical, backward, batch, initialize
+
+STEPS = 60
+HALF = {"opt_level": "O2", "half_dtype": torch.float16}
+
+
+def of_weights(update):
+    return lambda a, b: lambda: update(list(a.parameters()), list(b.parameters()))
+
+
+def each(update):
+    return of_weights(lambda a, b: [update(k, q) for k, q in zip(a, b)])
+
+
+def through(take):
+    """The tensors are taken once, before the first write."""
+
+    def start(teacher, student):
+        held = take(teacher)
+        return lambda: [k.mul_(M).add_(q, alpha=1 - M) for k, q in zip(held, take(student))]
+
+    return start
+
+
+def by_entries(teacher, student):
+    def update():
+        for k, q in zip(teacher.state_dict().values(), student.state_dict().values()):
+            k.lerp_(q, 1 - M)
+
+    return update
+
+
+def by_loading(teacher, student):
+    def update():
+        old, new = teacher.state_dict(), student.state_dict()
+        teacher.load_state_dict({name: old[name] * M + new[name] * (1 - M) for name in old})
+
+    return update
+
+
+WAYS = {
+    **{name: of_weights(update) for name, update in UPDATES.items()},
+    "copy": each(lambda k, q: k.copy_(M * k + (1 - M) * q)),
+    "operators": each(lambda k, q: k.__imul__(M).__iadd__((1 - M) * q)),
+    "out": each(lambda k, q: torch.lerp(k, q.detach(), 1 - M, out=k)),
+    "item": each(lambda k, q: k.__setitem__(..., k + (q - k) * (1 - M))),
+    "master": each(lambda k, q: k.detach().lerp_(amp.master_of(q).data, 1 - M)),
+    "held data": through(lambda model: [x.data for x in model.parameters()]),
+    "held views": through(lambda model: [x.data.view(-1) for x in model.parameters()]),
+    "held entries": through(lambda model: list(model.state_dict().values())),
+    "entries": by_entries,
+    "loading": by_loading,
+}
+
+
+def pair(dtype=torch.float32, frozen=True):
+    """Their values are exact in any dtype."""
+    torch.manual_seed(0)
+    student = Encoder().bfloat16().half().to(dtype)
+    teacher = copy.deepcopy(student).requires_grad_(not frozen).eval()
+    for weight in student.parameters():
+        weight.data *= 2
+    return teacher, student
+
+
+def average(teacher, student, way="lerp", wrap=lambda update: update):
+    with torch.no_grad():
+        update = wrap(WAYS[way](teacher, student))
+        for step in range(STEPS):
+            update()
+            if step % 20 == 0:
+                teacher(batch(0)[0])
+
+
+def assert_follows(teacher):
+    plain, student = pair()
+    start = values(plain)
+    average(plain, student)
+    actual = torch.cat([x.flatten() for x in teacher.state_dict().values()])
+    assert (actual - values(plain)).norm() < 0.01 * (values(plain) - start).norm()
+    x = batch(0)[0]
+    torch.testing.assert_close(teacher(x), plain(x), atol=0.03, rtol=0)
+
+
+def prepared(dtype=torch.float32, frozen=True):
+    teacher, student = pair(dtype, frozen)
+    initialize(teacher, **HALF)
+    return (teacher, *initialize(student, sgd(student), **HALF))
+
+
+def is_16_bit(model):
+    return {weight.dtype for weight in model.parameters()} == {torch.float16}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("way", WAYS)
+def test_a_teacher_with_its_own_call_follows(way, dtype):
+    teacher, student, _optimizer = prepared(dtype)
+    assert is_16_bit(teacher)
+    average(teacher, student, way)
+    assert_follows(teacher)
+
+
+def student_first(teacher, student):
+    optimizer = initialize(student, sgd(student), **HALF)[1]
+    initialize(teacher, **HALF)
+    return optimizer
+
+
+def optimizer_later(teacher, student):
+    initialize([teacher, student], **HALF)
+    return initialize(student, sgd(student), **HALF)[1]
+
+
+def without_amp(teacher, student):
+    initialize(teacher, **HALF)
+    optimizer = sgd(student)
+    optimizer.step()
+    return optimizer
+
+
+def together(teacher, student):
+    return initialize([teacher, student], sgd(student), **HALF)[1]
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("prepare", [student_first, optimizer_later, without_amp, together])
+def test_it_follows_however_the_two_were_prepared(prepare, dtype, frozen):
+    teacher, student = pair(dtype, frozen)
+    _optimizer = prepare(teacher, student)
+    average(teacher, student)
+    assert_follows(teacher)
+    amp.reset()
+    assert {(type(x), x.dtype) for x in teacher.parameters()} == {(nn.Parameter, dtype)}
+
+
+@pytest.mark.parametrize("combine_grad", [False, True])
+@pytest.mark.parametrize("kind", ["stock", "fused", "narrow"])
+def test_it_may_be_frozen_in_the_optimizer_in_16_bits(kind, combine_grad):
+    both = nn.ModuleList(pair(torch.bfloat16))
+    build = torch.optim.SGD if kind == "stock" else optimizers.FusedSGD
+    optimizer = build(
+        both.parameters(), lr=0.0, **({"storage": "16bit"} if kind == "narrow" else {})
+    )
+    initialize(both, optimizer, opt_level="O2", combine_grad=combine_grad)
+    for is_averaged in (False, True):
+        optimizer.zero_grad()
+        backward((both[0](batch(0)[0]) - both[1](batch(0)[0])).sum(), optimizer)
+        optimizer.step()
+        if not is_averaged:
+            assert {weight.dtype for weight in both[0].parameters()} == {torch.bfloat16}
+            average(*both)
+    amp.reset()
+    plain, student = pair()
+    average(plain, student)
+    assert_identical(values(both[0]), values(plain.bfloat16()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_what_nobody_writes_stays_16_bit(dtype):
+    teacher, student, _optimizer = prepared(dtype)
+    x, file = batch(0)[0], io.BytesIO()
+    expected = teacher(x)
+    torch.save(teacher.state_dict(), file)
+    teacher(x)
+    teacher.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    teacher.to(x.device).half().requires_grad_(False)
+    sum((k.data - q).norm() for k, q in zip(teacher.parameters(), student.parameters()))
+    for twin in (teacher, copy.deepcopy(teacher), pickle.loads(pickle.dumps(teacher))):
+        assert_identical(twin(x), expected)
+    assert is_16_bit(teacher)
+    assert type(type(teacher.token)(x)) is nn.Parameter
+
+    teacher.head.bias.data.mul_(1.0)
+    wide = [name for name, x in teacher.named_parameters() if x.dtype is torch.float32]
+    assert wide == ["head.bias"]
+    assert_identical(teacher(x), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_it_follows_through_another_call(dtype):
+    teacher, student, _optimizer = prepared(dtype)
+    teacher.token.data.mul_(1.0)
+    average(initialize(teacher, **HALF), student)
+    assert_follows(initialize(teacher, **HALF))
+
+
+@pytest.mark.parametrize("opt_level", ["O2", "O3"])
+def test_it_trains_in_16_bits_once_an_optimizer_has_it(opt_level):
+    teacher, student = pair(frozen=False)
+    initialize(teacher, opt_level=opt_level)
+    _, optimizer = initialize(student, sgd(student), opt_level=opt_level)
+    optimizer.add_param_group({"params": teacher.parameters(), "lr": 0.1})
+    start = values(teacher)
+    backward(teacher(batch(0)[0]).square().mean(), optimizer)
+    optimizer.step()
+    assert is_16_bit(teacher)
+    assert (values(teacher) != start).any()
+
+
+def test_a_fused_layer_computes_the_same_in_a_teacher():
+    teacher, student = (layers.FusedLayerNorm(6) for _ in range(2))
+    initialize(teacher, **HALF)
+    _, _optimizer = initialize(student, sgd(student), **HALF)
+    assert_identical(teacher(batch(0)[0]), student(batch(0)[0]))
+    assert is_16_bit(teacher)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="the compiler traces no such subclass")
+@torch.no_grad()
+def test_it_compiles_whole_before_and_after_a_write():
+    teacher, student = (nn.Sequential(nn.Linear(6, 6), nn.LayerNorm(6)) for _ in range(2))
+    optimizer, x = student_first(teacher, student), batch(0)[0]
+    compiled = torch.compile(teacher, backend="aot_eager", fullgraph=True)
+    for is_written in (False, True):
+        assert_identical(compiled(x), teacher(x))
+        teacher.load_state_dict(teacher.state_dict())
+        teacher(x), optimizer.step()
+        assert is_16_bit(teacher) is not is_written
+        UPDATES["lerp"](list(teacher.parameters()), list(student.parameters()))
+    torch._dynamo.reset()
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="the compiler traces no such subclass")
+@pytest.mark.parametrize("way", UPDATES)
+def test_a_compiled_update_follows(way):
+    teacher, student, optimizer = prepared()
+
+    def after_a_step(update):
+        compiled = torch.compile(update, backend="aot_eager")
+        return lambda: (optimizer.step(), compiled())
+
+    average(teacher, student, way, after_a_step)
+    torch._dynamo.reset()
+    assert_follows(teacher)
