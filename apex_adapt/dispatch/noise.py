@@ -6,7 +6,7 @@ whole tensor. So every rank, thread count and backend draws alike, and there is 
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Any, Sequence
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ def stream(seed: int, index: int) -> int:
 
 def draw(parts: Sequence[tuple[Place, int, int]], step: int, device: torch.device) -> Tensor:
     """32 bits for each element of `parts`, which are (place of a row, start in it, length)."""
-    # Each part is padded to whole blocks, so that one broadcast gives every element its key.
+    # Each part is padded to whole blocks, so that one broadcast gives every element its counter.
     keys, counts, extents, total = [], [], [], 0
     for place, start, length in parts:
         key = _mix(place.stream + _mix(step)) + (place.first + start - total) * _STRIDE
@@ -33,19 +33,19 @@ def draw(parts: Sequence[tuple[Place, int, int]], step: int, device: torch.devic
         counts.append(-(-length // GROUP))
         extents.append(slice(total, total + length))
         total += counts[-1] * GROUP
-    x = torch.arange(total, dtype=torch.int32, device=device).mul_(signed(_STRIDE))
+    on_host: dict[str, Any] = {"dtype": torch.int32, "device": "cpu"}
+    indices = torch.cat([torch.arange(GROUP, **on_host), torch.arange(0, total, GROUP, **on_host)])
+    terms, of_parts = indices.mul_(signed(_STRIDE)), torch.tensor([keys, counts], **on_host)
+    terms[GROUP:] += of_parts[0].repeat_interleave(of_parts[1])
+    if torch.device(device).type != "cpu":  # a copy from any other memory would wait for the stream
+        terms = terms.pin_memory().to(device, non_blocking=True)
+    x = (terms[GROUP:, None] + terms[:GROUP]).view(-1)
     if len(parts) == 1:
-        x = x[extents[0]].add_(keys[0])
-    else:
-        on_host = torch.tensor([keys, counts], dtype=torch.int32, device="cpu")
-        of_blocks = on_host[0].repeat_interleave(on_host[1])
-        if x.device.type != "cpu":  # a copy from any other memory would wait for the stream
-            of_blocks = of_blocks.pin_memory().to(device, non_blocking=True)
-        x.view(-1, GROUP).add_(of_blocks[:, None])
-        if any(length % GROUP for _, _, length in parts):
-            x = torch.cat([x[extent] for extent in extents])
+        x = x[extents[0]]
+    elif any(length % GROUP for _, _, length in parts):
+        x = torch.cat([x[extent] for extent in extents])
     x = x.bitwise_xor_(_high_half(x)).mul_(_FIRST_ROUND)
-    return x.bitwise_xor_(shifted_right(x, 15).bitwise_and_(0x1FFFF))
+    return x.bitwise_xor_(shifted_right(x, 15))
 
 
 def for_weight(drawn: Tensor) -> Tensor:

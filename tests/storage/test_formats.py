@@ -34,6 +34,21 @@ def test_16_more_bits_are_exact_and_8_more_keep_their_share(dtype, least, most):
     assert torch.finfo(dtype).eps / 1024 < error <= torch.finfo(dtype).eps / 512
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int16])
+def test_every_fp16_weight_joins_its_remainder_as_a_longer_mantissa(dtype):
+    """The oracle reads the 32 bits as a float with fp16's exponent, in float64."""
+    weight, limits = EVERY_DRAW.to(torch.int16).view(torch.float16), torch.iinfo(dtype)
+    counts = weight.isfinite() & (weight != 0)
+    for low in (limits.min, -9, -8, -1, 0, 1, 7, 8, limits.max):
+        bits = (EVERY_DRAW.long() % 2**15 << 16) + low * 2 ** (16 - limits.bits) >> 3
+        exponent, mantissa = bits >> 23, (bits % 2**23).double() / 2**23
+        size = (mantissa + (exponent > 0)) * 2.0 ** (exponent.clamp(min=1) - 15).double()
+        expected = torch.where(counts, size.copysign(weight).float(), weight.float())
+        joined = formats.join_weight(weight, torch.full(weight.shape, low, dtype=dtype))
+        torch.testing.assert_close(joined, expected, rtol=0, atol=0, equal_nan=True)
+        assert torch.equal(joined.signbit()[~weight.isnan()], weight.signbit()[~weight.isnan()])
+
+
 def test_the_subnormals_of_fp16_keep_low_bits_too():
     values = of_all_sizes(-24, -14)
     assert (round_trip(values, torch.float16, torch.int16) - values).abs().max() <= 2.0**-38

@@ -8,7 +8,7 @@ from torch import Tensor
 NEAREST = 0x8000
 """In place of 16 random bits, this rounds to the nearest value."""
 
-SIGN, ONE = -(1 << 31), 0x3F800000  # as bits of fp32
+SIGN, EXPONENT, ONE = -(1 << 31), 0x7F800000, 0x3F800000  # as bits of fp32
 
 
 def bits_of(values: Tensor) -> Tensor:
@@ -26,8 +26,12 @@ def field(bits: Tensor, start: int, dtype: torch.dtype) -> Tensor:
 
 
 def shifted_right(bits: Tensor, count: int) -> Tensor:
-    """`bits >> count`, where that has at most 24 significant bits, so that fp32 holds it."""
-    return (bits & -(1 << count)).float().mul_(2.0**-count).int()
+    """The unsigned `bits >> count`, for a count of 10 or more.
+
+    Beside a float whose last place is 2^count, a sum leaves the quotient in its mantissa.
+    """
+    total = (bits & -(1 << count)).float().add_(1.5 * 2.0 ** (23 + count))
+    return bits_of(total).bitwise_and_((1 << 32 - count) - 1)
 
 
 def signed(word: int) -> int:

@@ -16,14 +16,14 @@ from abc import abstractmethod
 import torch
 from torch import Tensor
 
-from ._bits import SIGN, bits_of, field, float_of, signed
+from ._bits import EXPONENT, SIGN, bits_of, field, float_of, signed
 from ._layout import GROUP
 from ._registry import StateFormat
 
 UNIT = 1 << 20
 """One code, in the bits of a float."""
 
-_BINADE, _EXPONENT = 1 << 23, 0x7F800000  # as bits
+_BINADE = 1 << 23  # as bits
 _LEAST_SCALE, _MOST_SCALE = 2.0**-94, 2.0**126  # so that no value or inverse is subnormal
 
 
@@ -89,11 +89,11 @@ def _unpacked(scales: Tensor) -> tuple[Tensor, Tensor]:
 
 def _packed(plain: Tensor, twice_needed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The stored scales, the upper and the lower. The last is above half of `twice_needed`."""
-    lower = float_of(bits_of(twice_needed) & _EXPONENT)
+    lower = float_of(bits_of(twice_needed) & EXPONENT)
     is_split = torch.threshold(lower, _LEAST_SCALE, _MOST_SCALE) < plain  # too small is no use
-    exponent = field(bits_of(lower) * 2, 24, torch.uint8).int()
+    exponent = field(bits_of(lower) * 2, 24, torch.uint8)
     # The least float from `plain` up that ends in this byte.
-    both = exponent.sub_(bits_of(plain)).bitwise_and_(0xFF).add_(bits_of(plain)).bitwise_or_(SIGN)
+    both = (exponent - bits_of(plain)).bitwise_and_(0xFF).add_(bits_of(plain)).bitwise_or_(SIGN)
     scales = torch.where(is_split, float_of(both), plain)
     return scales, scales.abs(), torch.where(is_split, lower, plain)
 

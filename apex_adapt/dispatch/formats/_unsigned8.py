@@ -15,11 +15,12 @@ class Unsigned8(Scaled):
     most, most_lower, edge = 1.0, 2.0**-16, float.fromhex("0x1.21p-16")
     zero = ONE - 255 * UNIT
 
-    _LEAST = 1.25 * 2.0**-32
+    _OF_ZERO, _LEAST = 1.125 * 2.0**-32, 1.25 * 2.0**-32  # the floats of the codes 0 and 1
 
     def _unscaled(self, codes: Tensor) -> tuple[Tensor, Tensor]:
-        is_zero, is_lower = codes == 0, codes < 0x80
-        return float_of(codes.mul_(UNIT).add_(self.zero)).masked_fill_(is_zero, 0), is_lower
+        is_lower = codes < 0x80
+        values = float_of(codes.mul_(UNIT).add_(self.zero))
+        return torch.threshold(values, self._OF_ZERO, 0), is_lower
 
     def _to_cut(self, size: Tensor) -> Tensor:
         return size.clamp_(self._LEAST, self.most)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ._bits import SIGN, bits_of, field, float_of, shifted_right
+from ._bits import EXPONENT, SIGN, bits_of, field, float_of
 
 _NAN = 0x7FFF0000  # as bits. No rounding can carry out of it.
 _REBIAS = 112 << 23  # between the exponents of fp32 and fp16
@@ -19,17 +19,23 @@ def join_weight(weight: Tensor, remainder: Tensor | None) -> Tensor:
     values = weight.float()
     if remainder is None:
         return values
+    if weight.dtype is torch.float16:
+        return _join_fp16(values, remainder)
     low = remainder.int().masked_fill_(values.nan_to_num(0, 0, 0) == 0, 0)
     if remainder.dtype is torch.int8:
         low *= 0x100
-    if weight.dtype is torch.bfloat16:
-        return float_of(low.add_(bits_of(values)))
-    # This reverses `extend`.
-    size = weight.view(torch.int16).int().bitwise_and_(0x7FFF)
-    lifted = float_of(size.mul_(1 << 13).add_(shifted_right(low, 3)).add_(_REBIAS))
-    finite = torch.minimum(lifted, (lifted - 2.0**-15).mul_(2))
-    signed = float_of(bits_of(finite).bitwise_or_(bits_of(values) & SIGN))
-    return torch.where(lifted < 2.0**16, signed, values)
+    return float_of(low.add_(bits_of(values)))
+
+
+def _join_fp16(values: Tensor, remainder: Tensor) -> Tensor:
+    """Reverses `extend`, in sums that are exact. The remainder's unit is 2^-26 of its binade."""
+    unit = _unit_of(remainder.dtype)
+    low = remainder if unit > 1 else remainder.int() & -8  # fp32 has no room for the last 3 bits
+    # Below a power of two the binade is the next one down, and this small move finds it.
+    moved = torch.addcmul(values, values, low, value=unit * 2.0**-27)
+    binade = float_of(bits_of(moved).bitwise_and_(EXPONENT)).clamp_(2.0**-14, 2.0**15)
+    joined = torch.addcmul(values, binade.mul_(values.sign()), low, value=unit * 2.0**-26)
+    return torch.where(values == 0, values, joined)
 
 
 def split_weight(
@@ -43,7 +49,7 @@ def split_weight(
     if remainder is None:
         return field(bits.add_(random & 0xFFFF), 16, dtype).contiguous(), None
     if remainder is torch.int8:
-        bits += random & 0xFF if isinstance(random, Tensor) else random >> 8
+        bits += field(random, 0, torch.uint8) if isinstance(random, Tensor) else random >> 8
     low = _in_units(bits, remainder)
     return field(bits.add_(0x8000), 16, dtype).contiguous(), low
 
@@ -62,12 +68,13 @@ def convert_remainder(remainder: Tensor, dtype: torch.dtype) -> Tensor:
 
 def extend(values: Tensor, dtype: torch.dtype) -> Tensor:
     """The bits of a `dtype` with 16 more bits of mantissa. For bf16 they are fp32's own."""
-    bits = bits_of(values)
-    if dtype is torch.float16:
-        size = values.abs()  # fp16's subnormals move into the binade below its least normal one
-        lifted = torch.maximum(size, size * 0.5 + 2.0**-15).clamp_(max=2.0**16)
-        bits = bits_of(lifted).sub_(_REBIAS).mul_(8).bitwise_or_(bits & SIGN)
-    return bits.masked_fill(values.isnan(), _NAN)
+    if dtype is not torch.float16:
+        return bits_of(values).masked_fill(values.isnan(), _NAN)
+    size = values.abs()  # fp16's subnormals move into the binade below its least normal one
+    moved = torch.rsub(size, 2.0**-15, alpha=-0.5)  # size / 2 + 2^-15
+    lifted = torch.maximum(size, moved).clamp_(max=2.0**16)
+    bits = bits_of(lifted).sub_(_REBIAS).mul_(8).bitwise_or_(bits_of(values) & SIGN)
+    return bits.masked_fill_(values.isnan(), _NAN)
 
 
 def _unit_of(remainder: torch.dtype) -> int:

@@ -29,15 +29,15 @@ def recorded(simulated, call):
 
 
 @later_generations_only
-@pytest.mark.parametrize(("dtype", "most"), [(torch.bfloat16, 150), (torch.float16, 175)], ids=str)
-def test_an_8_bit_step_on_17m_parameters_is_one_piece_with_no_sync(simulated, dtype, most):
+@pytest.mark.parametrize("dtype", narrow.HALVES, ids=str)
+def test_an_8_bit_step_on_17m_parameters_is_one_piece_with_no_sync(simulated, dtype):
     """A piece's launches do not depend on its size, so the model and the limit are both 1/256."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_narrow, "_ACCELERATOR_PIECE", _narrow._ACCELERATOR_PIECE // 256)
         shapes = [(33, 512)] * 4
         _, optimizer = narrow.trained("FusedAdam", "8bit", dtype, 1, shapes, "npu", weight_decay=0)
         log = recorded(simulated, optimizer.step)
-    assert (log.syncs, len(log.launches) <= most) == (0, True), len(log.launches)
+    assert (log.syncs, len(log.launches) <= 150) == (0, True), len(log.launches)
     assert not [x for x in log.launches if any(op in x.lower() for op in ON_THE_AI_CPU)]
 
 
