@@ -102,6 +102,7 @@ is_functorch_wrapped = private._C._functorch.is_functorch_wrapped_tensor
 is_any_autocast_enabled = private._C._is_any_autocast_enabled
 is_jit_tracing = private._C._is_tracing
 is_legacy_batched = private._C._functorch.is_legacy_batchedtensor
+is_torch_function_enabled = private._C._is_torch_function_enabled
 pop_function_mode = private._C._pop_torch_function_stack
 pop_mode_temporarily = private.utils._python_dispatch._pop_mode_temporarily
 push_function_mode = private._C._push_on_torch_function_stack

@@ -105,6 +105,7 @@ class Separate(Master):
 
     Attributes:
         param: that tensor. Our own ops write through aliases, so its version counts only others'.
+        counter: an empty plain tensor with the same version counter, which is quicker to read.
         version, dtype: its version and the weight's dtype, when the weight last matched it.
         is_temporary: it exists for a state dict's sake, and no optimizer knows of it.
         is_stepping: a stock optimizer is writing to it, and the weight will follow afterwards.
@@ -121,9 +122,11 @@ class Separate(Master):
         values = (precise_value(weight) if values is None else values).data
         with torch.inference_mode(False):  # An inference tensor has no version counter.
             self.param = MasterWeight(values.to(_wide(values.dtype), copy=values.is_inference()))
+            self.counter = self.values
+            self.counter.data = self.counter.new_empty(0)
         super().__init__(weight, self.param)
         self.param.attach(self)
-        self.version, self.dtype = self.param._version, weight.dtype
+        self.version, self.dtype = self.counter._version, weight.dtype
         self.is_temporary, self.is_stepping = True, False
         self._loaded: Tensor | None = None
         self._has_low_bits = former is not None
@@ -141,7 +144,8 @@ class Separate(Master):
     @property
     def values(self) -> Tensor:
         """The master as a plain tensor, with no catching up."""
-        return Tensor.detach(self.param)
+        with _torch.DisableTorchFunctionSubclass():
+            return Tensor.detach(self.param)
 
     def read(self) -> Tensor:
         self.catch_up()
@@ -184,7 +188,7 @@ class Separate(Master):
 
     def follow_write(self) -> None:
         """Comes after a write that `catch_up` came before."""
-        if self.param._version != self.version:
+        if self.counter._version != self.version:
             self.publish()
 
     def publish(self, keeps_watching: bool = False) -> None:
@@ -192,7 +196,7 @@ class Separate(Master):
         weight = self.weight()
         if weight is None:
             return
-        is_written = self.param._version != self.version
+        is_written = self.counter._version != self.version
         if weight.dtype is not self.dtype or weight.shape != self.param.shape:
             self._follow_conversion(weight, is_written)
         elif self._base is not None:
@@ -209,7 +213,7 @@ class Separate(Master):
 
     def mark_equal(self, keeps_watching: bool = False) -> None:
         """The weight is the rounded master, but for what is still to be adopted."""
-        self.version, self.dtype = self.param._version, self._weight().dtype
+        self.version, self.dtype = self.counter._version, self._weight().dtype
         if self._base is not None and keeps_watching:
             self.watch()
         elif self._base is not None:

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import copy
 import weakref
-from functools import wraps
-from typing import Any, Callable, Protocol
+from contextlib import contextmanager
+from typing import Any, Callable, Iterator, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -39,6 +39,15 @@ class MasterWeight(nn.Parameter):
         self._owner: Callable[[], Owner | None] = _no_owner
         self.register_hook(unserializable_hook(_refuse_backward))
 
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if function.__name__ in _ABOUT_THE_TENSOR and types == (cls,):
+            with _torch.DisableTorchFunctionSubclass():
+                return function(*args, **kwargs or {})
+        return _call_eagerly(function, types, args, kwargs or {})
+
     def attach(self, owner: Owner | None) -> None:
         self._owner = _no_owner if owner is None else weakref.ref(owner)
 
@@ -65,8 +74,11 @@ class MasterWeight(nn.Parameter):
         torch.autograd.graph.increment_version(self)
 
     def detach(self) -> Tensor:
-        owner, alias = self._owner(), Tensor.detach(self)
-        return alias if owner is None or owner.is_stepping else MasterView.make(alias, owner)
+        with _torch.DisableTorchFunctionSubclass():
+            owner, alias = self._owner(), Tensor.detach(self)
+        if owner is None or owner.is_stepping or not _torch.is_torch_function_enabled():
+            return alias
+        return MasterView.make(alias, owner)
 
     @property
     def requires_grad(self) -> bool:
@@ -94,27 +106,44 @@ def _no_owner() -> None:
     return None
 
 
-def _writing_through(method: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(method)
-    def write(self: MasterWeight, *args: Any, **kwargs: Any) -> Any:
-        owner = self._owner()
-        if owner is None or owner.is_stepping:
-            return method(self, *args, **kwargs)
-        owner.catch_up()
-        result = method(self, *args, **kwargs)
-        owner.follow_write()
-        return result
-
-    return write
-
-
 _REQUIRES_GRAD: Any = Tensor.requires_grad
-_WRITES = {
-    *(name for name in dir(Tensor) if name.endswith("_") and not name.startswith("_")),
-    *("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"),
-}
-for _name in _WRITES - set(vars(MasterWeight)):
-    setattr(MasterWeight, _name, _writing_through(getattr(Tensor, _name)))
+_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"}
+_SEES_WRITES = vars(MasterWeight)["__torch_function__"]
+
+
+@contextmanager
+def as_plain_parameters() -> Iterator[None]:
+    """Spares a stock optimizer's step a Python call in each op on a master."""
+    cls: Any = MasterWeight
+    try:
+        cls.__torch_function__ = nn.Parameter.__torch_function__
+        yield
+    finally:
+        cls.__torch_function__ = _SEES_WRITES
+
+
+def _call_on_masters(function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    name, owners = function.__name__, []
+    if (name[-1] == "_" and name[-2:] != "__") or name in _OPERATORS or "out" in kwargs:
+        written = _torch.tree_leaves(kwargs.get("out", (args[:1], kwargs)))
+        owners = [x._owner() for x in written if isinstance(x, MasterWeight)]
+        owners = [owner for owner in owners if owner and not owner.is_stepping]
+    for owner in owners:
+        owner.catch_up()
+    if types == (MasterWeight,):
+        with _torch.DisableTorchFunctionSubclass():
+            result = function(*args, **kwargs)
+            is_view = type(result) is Tensor and args and result._base is args[0]
+    else:  # Another subclass has rules of its own.
+        with as_plain_parameters():
+            result, is_view = function(*args, **kwargs), False
+    for owner in owners:
+        owner.follow_write()
+    viewed = args[0]._owner() if is_view and isinstance(args[0], MasterWeight) else None
+    return MasterView.make(result, viewed) if viewed else result
+
+
+_call_eagerly = _torch.disable_dynamo(_call_on_masters)
 
 
 class MasterView(Tensor):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Iterable, Iterator, NamedTuple, Sequence
 
 import torch
@@ -14,6 +14,7 @@ from ..dispatch import _walk
 from ..dispatch._column import Column, SharedVersion
 from ..dispatch._router import Router, Scale
 from ._master import Separate, separates, unsettled
+from ._master_weight import as_plain_parameters
 
 _flat_masters: weakref.WeakSet[FlatMasters] = weakref.WeakSet()
 
@@ -28,7 +29,7 @@ class FlatMasters:
     def pass_on_writes(self) -> None:
         current = _walk.versions(self._flats)
         if current != self._versions:
-            _walk.bump_versions([master.param for master in self._masters])
+            _walk.bump_versions([master.counter for master in self._masters])
             self._versions = current
 
 
@@ -40,7 +41,7 @@ def publish(masters: Iterable[Separate], keeps_watching: bool = False) -> None:
     for master in masters:
         weight = master.weight()
         if weight is not None and (
-            master.param._version != master.version
+            master.counter._version != master.version
             or weight.dtype is not master.dtype
             or master in pending
         ):
@@ -90,6 +91,7 @@ class Masters:
     def __init__(self, records: Sequence[Separate]) -> None:
         self.records = list(records)
         self.tensors: list[Tensor] = [record.param for record in records]
+        self._counters = [record.counter for record in records]
         self.weights: list[Any] = [record.weight() for record in records]
         self._shared_version = SharedVersion()
         empty = Column.of([])
@@ -99,7 +101,7 @@ class Masters:
 
     def values(self, keeps_watching: bool = False) -> Column:
         """The aliases, after `publish`. It is the same object for as long as they hold."""
-        if _flat_masters or unsettled or _walk.versions(self.tensors) != self._values.versions:
+        if _flat_masters or unsettled or _walk.versions(self._counters) != self._values.versions:
             publish(self.records, keeps_watching)
             self._values = self._current_values()
         return self._values.column
@@ -123,7 +125,8 @@ class Masters:
         """Inside it a write to a master is left for `write_weights` to publish."""
         try:
             _walk.set_attributes(self.records, "is_stepping", [True] * len(self.records))
-            yield
+            with as_plain_parameters() if self.records else nullcontext():
+                yield
         finally:
             _walk.set_attributes(self.records, "is_stepping", [False] * len(self.records))
 
@@ -149,12 +152,13 @@ class Masters:
         self._values = values
 
     def _current_values(self) -> _Values:
-        found, column = _walk.survey(self.tensors), self._values.column
+        with _torch.DisableTorchFunctionSubclass():
+            found, column = _walk.survey(self.tensors), self._values.column
         if found != self._values.survey:
             with torch.inference_mode(False):
                 aliases = self._shared_version.aliases([x.values for x in self.records])
                 column = Column.of(aliases, self._shared_version)
-        return _Values(_walk.versions(self.tensors), found, column)
+        return _Values(_walk.versions(self._counters), found, column)
 
     def _current_weights(self) -> _Weights:
         column = self._weights.column

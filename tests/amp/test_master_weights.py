@@ -154,6 +154,33 @@ def test_writes_to_both_sides_compose():
     assert twins.model.weights[0].tolist() == [1] * 3 + [0] * 67
 
 
+class Tagged(torch.Tensor):
+    pass
+
+
+DOUBLINGS = {
+    "method": lambda x: x.mul_(2),
+    "foreach": lambda x: torch._foreach_mul_([x], 2),
+    "out": lambda x: torch.mul(x, 2, out=x),
+    "view": lambda x: x.view(7, 10)[:].mul_(2),
+    "subclass": lambda x: torch._foreach_mul_([x], [torch.full_like(x, 2).as_subclass(Tagged)]),
+}
+
+
+@names
+@pytest.mark.parametrize("double", DOUBLINGS)
+def test_a_write_to_a_master_in_the_groups_follows_one_to_its_weight(name, double):
+    twins = Twins(name, opt_level="O2")
+    for step in range(2):
+        twins.iterate(step)
+        for model, optimizer in (twins.model, twins.optimizer), (twins.plain, twins.oracle):
+            model.weights[0].data[:3] = 5
+            with torch.no_grad():
+                DOUBLINGS[double](optimizer.param_groups[0]["params"][0])
+        assert twins.model.weights[0][:3].tolist() == [10] * 3
+    twins.check()
+
+
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x.data, lambda x: x.detach().view(-1)])
 @pytest.mark.parametrize("steps", [[], [0], [0, 1]])
 def test_writes_to_a_weight_and_to_an_entry_that_is_kept_both_count(view, steps):

@@ -91,8 +91,29 @@ def replace(params):
         param.grad = param.grad.clamp(max=0.1)
 
 
+@torch.no_grad()
+def decay(params):
+    torch._foreach_mul_(params, 0.5)
+
+
+EDITS = [halve, replace, lambda x: nn.utils.clip_grad_norm_(x, 0.5)]
+
+
+@pytest.mark.parametrize("edit", [*EDITS, decay])
+def test_a_compiled_edit_through_the_masters_counts(edit):
+    torch._dynamo.reset()
+    twins = Twins(make=lambda: Dot([(3,), (2, 4)]), opt_level="O2")
+    compiled = torch.compile(edit, backend="aot_eager")
+    for step in range(3):
+        twins.zero_grad()
+        twins.backward(step)
+        compiled(twins.optimizer.param_groups[0]["params"]), edit(list(twins.plain.parameters()))
+        twins.step()
+    twins.check()
+
+
 @pytest.mark.parametrize("level", ["O1", "O2"])
-@pytest.mark.parametrize("edit", [halve, replace, lambda x: nn.utils.clip_grad_norm_(x, 0.5)])
+@pytest.mark.parametrize("edit", EDITS)
 def test_a_compiled_edit_of_the_gradients_counts(level, edit):
     torch._dynamo.reset()
     twins = Twins(make=lambda: Dot([(3,), (2, 4)]), opt_level=level)
