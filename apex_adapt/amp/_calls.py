@@ -75,12 +75,14 @@ class Autocast(Calls):
         wraps_forward: the compiler may go straight to `forward`, so that needs the casts too.
         widens: it is a 16-bit embedding. Its result starts the residual stream, which is fp32
             under autocast only if that is.
+        mixes: it is a 16-bit norm whose own code may take that stream with autocast off.
     """
 
     half: torch.dtype | None = None
     has_masters: bool = False
     wraps_forward: bool = False
     widens: bool = False
+    mixes: bool = False
 
     def names(self, module: nn.Module) -> Iterable[str]:
         """Its other methods are not the model's forward, and may well compute a metric."""
@@ -96,6 +98,8 @@ class Autocast(Calls):
         if self.half is None:
             with _casts.disable_casts():
                 return function(*args, **kwargs)
+        if self.mixes:
+            function, args, kwargs = _mixed.run, (function, args, kwargs, False), {}
         if not self.is_root and _casts.is_in_model():
             result = function(*args, **kwargs)
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from dataclasses import replace
 from itertools import chain
 from typing import Any, Collection, Iterable, NamedTuple, Sequence
@@ -126,19 +127,25 @@ def _put_on_autocast(model: nn.Module, selection: Selection, options: Options) -
     for module in model.modules():
         is_root, is_kept = module is model, module in selection.in_fp32
         if is_root or next(module.parameters(), None) is not None:
-            widens = isinstance(module, nn.Embedding) and any(
-                weight.dtype in HALVES for weight in module.parameters()
-            )
+            is_half = any(weight.dtype in HALVES for weight in module.parameters(recurse=False))
+            widens = is_half and isinstance(module, nn.Embedding)
+            mixes = is_half and _is_custom_layer_norm(module)
             calls = _calls.Autocast(
                 id(model),
                 is_root,
-                is_idle=not (is_root or is_kept or widens),
+                is_idle=not (is_root or is_kept or widens or mixes),
                 half=None if is_kept else options.half_dtype,
                 has_masters=bool(options.master_weights),
                 wraps_forward=is_root and not (spoils_export or is_scripted(model)),
                 widens=widens,
+                mixes=mixes,
             )
             _calls.put_on(module, calls)
+
+
+def _is_custom_layer_norm(module: nn.Module) -> bool:
+    forward = inspect.unwrap(type(module).forward) if isinstance(module, nn.LayerNorm) else None
+    return forward not in (None, nn.LayerNorm.forward)
 
 
 def _put_on_cast(model: nn.Module, module: nn.Module) -> bool:

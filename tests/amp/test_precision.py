@@ -337,6 +337,18 @@ def test_a_16_bit_model_has_an_fp32_residual_stream_at_o1(compiles):
     torch._dynamo.reset()
 
 
+def test_a_norm_that_turns_autocast_off_takes_that_stream():
+    class Norm(nn.LayerNorm):
+        def forward(self, x):
+            with torch.autocast(x.device.type, enabled=False):
+                return super().forward(x)
+
+    model, tokens = nn.Sequential(nn.Embedding(5, 6), Norm(6)).bfloat16(), torch.arange(5)
+    expected = copy.deepcopy(model).float()(tokens)
+    initialize(model, opt_level="O1")
+    torch.testing.assert_close(model(tokens).float(), expected, atol=0.02, rtol=0)
+
+
 def test_a_module_that_shares_a_kept_weight_is_kept_too():
     model = nn.Sequential(nn.Embedding(5, 6), nn.Linear(6, 6), nn.Linear(6, 5, bias=False))
     model[2].weight = model[0].weight
