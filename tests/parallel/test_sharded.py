@@ -213,13 +213,14 @@ def test_resuming_is_exact(rank, make, opt_level, order):
     assert_identical(saved(model, optimizer), expected)
 
 
-def continue_from_file(rank, path, steps, sharded):
+def continue_from_file(rank, path, steps, sharded, order=1):
     model = Net()
     optimizer = adam(model.parameters()) if sharded else build("FusedAdam", model.parameters())
     initialize(model, optimizer, opt_level="O2", combine_ddp=not sharded or None)
     if steps[0]:
         states = torch.load(path, weights_only=True)
-        model.load_state_dict(states[0]), optimizer.load_state_dict(states[1])
+        for target, state in list(zip((model, optimizer), states))[::order]:
+            target.load_state_dict(state)
     train(model, optimizer, steps, comes_and_goes)
     assert_masters_like(model, optimizer, whole_after(steps)) if sharded else None
     states = [model.state_dict(), optimizer.state_dict()]
@@ -233,11 +234,14 @@ def whole_after(steps):
 
 
 @needs_peers
-def test_a_checkpoint_moves_between_world_sizes_and_to_the_unsharded_optimizer(worlds, tmp_path):
+@pytest.mark.parametrize("order", [1, -1], ids=["model_first", "optimizer_first"])
+def test_a_checkpoint_moves_between_world_sizes_and_to_the_unsharded_optimizer(
+    worlds, tmp_path, order
+):
     path = tmp_path / "checkpoint.pt"
     worlds(2).run(continue_from_file, path=path, steps=[0, 1], sharded=True)
     worlds(3).run(continue_from_file, path=path, steps=[2, 3], sharded=True)
-    worlds(2).run(continue_from_file, path=path, steps=[4, 5], sharded=False)
+    worlds(2).run(continue_from_file, path=path, steps=[4, 5], sharded=False, order=order)
     torch.testing.assert_close(torch.load(path)[0], whole_after([5]).model.state_dict())
 
 

@@ -14,7 +14,7 @@ from apex_adapt.layers._indices import IndexChecks
 from .. import _chip, _triton
 from .._layers import NpuLayers, require_elements
 
-_MOST_ROWS = 200_000  # of `npu_cross_entropy_loss`
+_MOST_ROWS = 199_999  # of `npu_cross_entropy_loss_backward`
 
 
 @NpuLayers.implements("cross_entropy")

@@ -182,6 +182,17 @@ def test_the_heads_plain_loss_is_the_vendors_op(simulated):
     assert vendors == ["aclnnCrossEntropyLoss", "aclnnCrossEntropyLossGrad"]
 
 
+def test_a_chunk_too_long_for_the_vendors_gradient_takes_plain_ops(use_profile):
+    use_profile("triton: false\nstrict: true")
+    x, weight, labels = torch.randn(200_000, 2), torch.randn(3, 2), torch.arange(200_000) % 3
+    ours = x.to("npu").requires_grad_()
+    options = {"reduction": "sum", "chunk_size": len(x)}
+    layers.linear_cross_entropy(ours, weight.to("npu"), labels.to("npu"), **options).backward()
+    logits = x.requires_grad_() @ weight.T
+    torch.nn.functional.cross_entropy(logits, labels, reduction="sum").backward()
+    assert_close(ours.grad.cpu(), x.grad)
+
+
 @later_generations_only
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="an older torch_npu may lack the kernel")
 def test_a_weight_gradient_is_one_matmul_with_no_widened_copy(simulated):

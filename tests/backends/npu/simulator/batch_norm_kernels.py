@@ -2,13 +2,23 @@
 
 import torch
 
-from .kernels import _KERNELS, _LIMITS, _registers, _require
+from .kernels import _KERNELS, _LIMITS, _is_950, _registers, _require
 
 
 @_registers(_LIMITS, "batch_norm_stats")
 def _statistics_limits(device, x, eps):
-    is_950 = torch.npu.get_device_name().startswith("Ascend950")
-    _require(x.dtype is not torch.bfloat16 or is_950, "aclnnBatchNormStats has no bf16")
+    _require(x.dtype is not torch.bfloat16 or _is_950(), "aclnnBatchNormStats has no bf16")
+    _require(2 <= x.dim() <= 8, "2 to 8 dims")
+
+
+@_registers(_LIMITS, "batch_norm_backward_reduce")
+def _sums_limits(device, dy, x, *rest):
+    _require(dy.dtype is x.dtype, "dy of x's dtype")
+
+
+@_registers(_LIMITS, "batch_norm_backward_elemt")
+def _input_grad_limits(device, *arguments):
+    _require(arguments[-1].dtype in (torch.float32, torch.float16, torch.int32), "no int64 counts")
 
 
 @_registers(_KERNELS, "batch_norm_stats")
@@ -24,8 +34,9 @@ def _normalize(device, x, weight, bias, mean, invstd, eps):
 
 @_registers(_KERNELS, "batch_norm_backward_reduce")
 def _sums(device, dy, x, mean, invstd, *rest):
-    dy, centred = _channels_last(dy), _channels_last(x) - mean
-    return dy.sum(0), (dy * centred).sum(0)
+    """Unlike torch's own kernel, it takes the mean out only after it has summed the products."""
+    dy = _channels_last(dy)
+    return dy.sum(0), (dy * _channels_last(x)).sum(0) - mean * dy.sum(0)
 
 
 @_registers(_KERNELS, "batch_norm_backward_elemt")

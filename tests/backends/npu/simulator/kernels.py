@@ -59,7 +59,7 @@ def check_limits(device, name, arguments):
 
 def check_dtypes(device, name, *values):
     dtypes = {x.dtype for x in leaves(*values) if torch.is_tensor(x) and not x.is_cpu}
-    _require(torch.float64 not in dtypes, f"{name}: the chip has no fp64")
+    _require(torch.float64 not in dtypes, f"{name}: the AI Cores have no fp64")
     _require(torch.bfloat16 not in dtypes or not device.first_generation, f"{name}: no bf16")
 
 
@@ -81,6 +81,10 @@ def _require_plain(tensors):
         _require(_has_base_format(x), "a base format")
 
 
+def _is_950():
+    return torch.npu.get_device_name().startswith("Ascend950")
+
+
 def _has_base_format(x):
     return torch.ops.npu.get_npu_format(x) in (0, 2, 30)
 
@@ -92,7 +96,13 @@ def _sized_by_values(device, *arguments):
 
 @_registers(_LIMITS, "linalg_vector_norm", "_foreach_norm")
 def _norm_limits(device, x, order=2, *rest):
-    _require(order in (0, 1, 2, 3, math.inf, -math.inf), f"no norm of order {order}")
+    _require(order in (0, 1, 2, 3, math.inf, -math.inf) or _is_950(), f"no norm of order {order}")
+
+
+@_registers(_LIMITS, "addcmul", "addcmul_")
+def _addcmul_limits(device, *arguments):
+    dtypes = {x.dtype for x in arguments if torch.is_tensor(x)}
+    _require(dtypes.isdisjoint({torch.int16, torch.bool}), "no int16 or bool operand")
 
 
 @_registers(_LIMITS, "_amp_foreach_non_finite_check_and_unscale_")
@@ -181,7 +191,7 @@ def _format_cast(device, x, *rest):
 
 @_registers(_KERNELS, "gelu")
 def _gelu(device, x, approximate):
-    """Before the 950, `approximate` is dropped and the tanh form is always computed."""
+    """Before the 950, torch_npu by default drops `approximate`, and computes the tanh form."""
     return torch.nn.functional.gelu(x, approximate=_gelu_form(approximate))
 
 
@@ -191,7 +201,7 @@ def _gelu_backward(device, grad, x, approximate):
 
 
 def _gelu_form(asked):
-    return asked if torch.npu.get_device_name().startswith("Ascend950") else "tanh"
+    return asked if _is_950() else "tanh"
 
 
 @_registers(_KERNELS, "matmul_backward")
@@ -218,7 +228,9 @@ def _attention_weights(query, key, scale, input_layout, atten_mask, sparse_mode,
     """True in the mask means masked. Mode 2 is causal, with a fixed mask of 2048 by 2048."""
     _require((input_layout, keep_prob) == ("BNSD", 1) and sparse_mode in (0, 2), "not simulated")
     scores = query.float() @ key.float().mT * scale
+    if sparse_mode == 2:
+        _require(atten_mask is not None and atten_mask.shape == (2048, 2048), "the fixed mask")
+        atten_mask = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1)
     if atten_mask is not None:
-        rows, columns = scores.shape[-2:]
-        scores = scores.masked_fill(atten_mask[..., :rows, :columns], -math.inf)
+        scores = scores.masked_fill(atten_mask, -math.inf)
     return scores.softmax(-1)

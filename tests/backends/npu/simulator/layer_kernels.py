@@ -78,13 +78,15 @@ def _rotary_limits(device, x, cos, sin, *rest):
     _require(x.dtype is cos.dtype is sin.dtype and x.numel(), "one dtype, and not empty")
     _require(cos.shape == sin.shape and table[3] == channels, "tables of x's channels")
     layouts = [  # each layout's batch and heads, and the tables that it takes
-        ((second, third), [(first, 1, 1)]),  # SBND
+        ((second, third), [(first, 1, 1), (first, second, 1)]),  # SBND
         ((first, third), [(1, second, 1), (first, second, 1)]),  # BSND
         ((first, second), [(1, 1, third), (first, 1, third)]),  # BNSD
     ]
-    fits = any(max(counts) < 1000 and table[:3] in tables for counts, tables in layouts)
+    fits = any(max(counts) < 1000 and table[:3] in [*tables, x.shape[:3]] for counts, tables in layouts)
     _require(fits and channels < 896 and channels % 2 == 0, "a documented layout and size")
-    _require(channels == 128 or not device.first_generation, "a head size of 128")
+    if device.first_generation:
+        _require(channels == 128, "a head size of 128")
+        _require(x.numel() // cos.numel() <= 1024, "tables that are broadcast at most 1024 times")
 
 
 @_registers(_KERNELS, "npu_rotary_mul")
@@ -183,6 +185,7 @@ def _cross_entropy_limits(device, x, target, *rest):
 @_registers(_LIMITS, "npu_cross_entropy_loss_backward")
 def _cross_entropy_backward_limits(device, dloss, log_p, target, *rest):
     _cross_entropy_limits(device, log_p, target)
+    _require(len(log_p) < 200_000, "fewer than 200,000 rows")
     _require(dloss.dtype is log_p.dtype, "one dtype")
 
 
