@@ -142,7 +142,7 @@ class Backend(LayerOps, Tracing):
         """Under how many elements an eager layer is left to torch, whose ops cost the host less.
 
         `layer` is "layer_norm", "rms_norm" or "bias_act", with all its tensors of `dtype`; or
-        "gated_mlp", a module that `fuse_layers` has fused, by the elements of its input.
+        "gated_mlp" or "gelu_mlp", which `fuse_layers` has fused, by the elements of its input.
         """
         return 0
 

@@ -22,7 +22,7 @@ import torch
 Kernel = Callable[..., Any]
 _Function = TypeVar("_Function", bound=Kernel)
 
-ACTIVATIONS = ("relu", "sigmoid", "gelu")
+ACTIVATIONS = ("relu", "sigmoid", "gelu", "exact_gelu")
 """Those of `bias_act`. `gelu` is the tanh approximation."""
 
 

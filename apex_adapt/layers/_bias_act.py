@@ -11,14 +11,17 @@ from torch.nn import functional as F
 
 from ..dispatch import ACTIVATIONS
 from ._arguments import check_floats
+from ._gated import activate, activate_backward
 from ._op import FLOATS, check, column_sums, declare, empty_like, leaves_to_torch, wide
 
 if TYPE_CHECKING:
     from ..conformance._layer_ops import Trial
 
+_GELUS = {"gelu": "tanh", "exact_gelu": "none"}
+
 
 def fused_bias_activation(input: Tensor, bias: Tensor, activation: str) -> Tensor:
-    """activation(input + bias): "relu", "sigmoid" or "gelu", which is the tanh approximation."""
+    """activation(input + bias): "relu", "sigmoid", "exact_gelu", or "gelu" in its tanh form."""
     check_floats("input", input)
     check_floats("bias", bias, input)
     if activation not in ACTIVATIONS:
@@ -29,8 +32,7 @@ def fused_bias_activation(input: Tensor, bias: Tensor, activation: str) -> Tenso
             f"{tuple(input.shape)}, and not empty"
         )
     if bias.dtype is input.dtype and leaves_to_torch("bias_act", "bias_act", input):
-        z = input + bias
-        return F.gelu(z, approximate="tanh") if activation == "gelu" else getattr(z, activation)()
+        return _activated(input, bias, activation)
     return bias_act(input, bias, activation)
 
 
@@ -45,7 +47,7 @@ def bias_act(x: Tensor, bias: Tensor, activation: str) -> Tensor:
     The sum may be rounded to that dtype too.
     """
     z = wide(x) + bias
-    y = F.gelu(z, approximate="tanh") if activation == "gelu" else getattr(z, activation)()
+    y = activate(z, activation) if activation in _GELUS else getattr(z, activation)()
     return y.to(x.dtype)
 
 
@@ -58,20 +60,20 @@ def bias_act(x: Tensor, bias: Tensor, activation: str) -> Tensor:
 def bias_act_backward(
     dy: Tensor, saved: Tensor, bias: Tensor, activation: str
 ) -> tuple[Tensor, Tensor]:
-    """Returns dx and dbias. `saved` is x for `gelu`, and the result for the others."""
+    """Returns dx and dbias. `saved` is x for a GELU, and the result for the others."""
     dy, value = wide(dy), wide(saved)
     if activation == "relu":
         dx = dy.masked_fill(value <= 0, 0)
     elif activation == "sigmoid":
         dx = dy * value * (1 - value)
     else:
-        dx = torch.ops.aten.gelu_backward(dy, value + bias.to(dy.dtype), approximate="tanh")
+        dx = activate_backward(dy, value + bias.to(dy.dtype), activation)
     return dx.to(saved.dtype), column_sums(dx).to(bias.dtype)
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     x, bias, ctx.activation = inputs
-    ctx.save_for_backward(x if ctx.activation == "gelu" else output, bias)
+    ctx.save_for_backward(x if ctx.activation in _GELUS else output, bias)
 
 
 def _backward(ctx: Any, dy: Tensor) -> Any:
@@ -83,7 +85,9 @@ bias_act.differentiate(_save, _backward)
 
 def _activated(x: Tensor, bias: Tensor, activation: str) -> Tensor:
     z = x + bias
-    return F.gelu(z, approximate="tanh") if activation == "gelu" else getattr(z, activation)()
+    if activation in _GELUS:
+        return F.gelu(z, approximate=_GELUS[activation])
+    return getattr(z, activation)()
 
 
 @check(ACTIVATIONS, FLOATS)
@@ -98,6 +102,6 @@ def _check_bias_act(trial: Trial, activation: str, dtype: torch.dtype) -> None:
         trial.compare(layer, _activated, inputs, [activation], slack / 2, gradient_slack=2 * slack)
 
 
-@check(["relu", "gelu"], [math.inf, math.nan], needs_inf=True)
+@check(["relu", *_GELUS], [math.inf, math.nan], needs_inf=True)
 def _check_bias_act_passes_an_overflow_on(trial: Trial, activation: str, value: float) -> None:
     trial.require_overflow_to_show(lambda x: bias_act(x, x[0], activation), value)

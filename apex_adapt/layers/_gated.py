@@ -81,7 +81,7 @@ def gated(gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
     may be rounded to the inputs' dtype.
     """
     a, b = halves(gate, up)
-    return (_activate(wide(a), activation) * b).to(gate.dtype).contiguous()
+    return (activate(wide(a), activation) * b).to(gate.dtype).contiguous()
 
 
 def _backward_shapes(dy: Tensor, gate: Tensor, up: Tensor | None, _: str, remakes: bool) -> Any:
@@ -106,13 +106,8 @@ def gated_backward(
     y = gated.reference(gate, up, activation) if remakes else None
     a, b = map(wide, halves(gate, up))
     dy = wide(dy)
-    if activation == "silu":
-        da = dy * b * a.sigmoid() * (1 + a * (-a).sigmoid())
-    elif activation == "gelu":
-        da = torch.ops.aten.gelu_backward(dy * b, a, approximate="tanh")
-    else:
-        da = dy * b * (_normal_cdf(a) + a * (-a * a / 2).exp() / math.sqrt(2 * math.pi))
-    da, db = (d.to(gate.dtype).contiguous() for d in (da, dy * _activate(a, activation)))
+    da = activate_backward(dy * b, a, activation)
+    da, db = (d.to(gate.dtype).contiguous() for d in (da, dy * activate(a, activation)))
     return (torch.cat([da, db], -1), None, y) if up is None else (da, db, y)
 
 
@@ -120,10 +115,18 @@ def halves(gate: Tensor, up: Tensor | None) -> Sequence[Tensor]:
     return gate.tensor_split(2, -1) if up is None else (gate, up)
 
 
-def _activate(a: Tensor, activation: str) -> Tensor:
+def activate(a: Tensor, activation: str) -> Tensor:
     if activation == "exact_gelu":  # on Ascend, F.gelu is the approximation whatever it is asked
         return a * _normal_cdf(a)
     return F.silu(a) if activation == "silu" else F.gelu(a, approximate="tanh")
+
+
+def activate_backward(dy: Tensor, a: Tensor, activation: str) -> Tensor:
+    if activation == "silu":
+        return dy * a.sigmoid() * (1 + a * (-a).sigmoid())
+    if activation == "gelu":
+        return torch.ops.aten.gelu_backward(dy, a, approximate="tanh")
+    return dy * (_normal_cdf(a) + a * (-a * a / 2).exp() / math.sqrt(2 * math.pi))
 
 
 def _normal_cdf(a: Tensor) -> Tensor:

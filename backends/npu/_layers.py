@@ -6,6 +6,7 @@ The bindings check almost none of CANN's limits, so each op objects to what lies
 from __future__ import annotations
 
 import importlib
+import math
 import pkgutil
 from functools import lru_cache
 
@@ -26,6 +27,10 @@ class NpuLayers(LayerOps):
     def layer_kernel(self, op: LayerOp) -> Kernel | None:
         _import_layers()
         return super().layer_kernel(op)
+
+    def torch_is_faster_below(self, layer: str, dtype: torch.dtype) -> float:
+        """With no kernel for a bias and a GELU, the bias is best left in the product."""
+        return math.inf if layer == "gelu_mlp" else 0
 
     def wide_matmul(self, dtype: torch.dtype, device: torch.device) -> Kernel | None:
         return wide_matmul if addmm_widens() else None

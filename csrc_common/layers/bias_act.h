@@ -7,10 +7,11 @@
 namespace apex_adapt {
 namespace {
 
-enum class Activation : int { relu, sigmoid, gelu };
+enum class Activation : int { relu, sigmoid, gelu, exact_gelu };
 
 inline Activation activation_of(const Call& call) {
-  return static_cast<Activation>(call["activation"].choice({"relu", "sigmoid", "gelu"}));
+  const int choice = call["activation"].choice({"relu", "sigmoid", "gelu", "exact_gelu"});
+  return static_cast<Activation>(choice);
 }
 
 struct BiasActForward {
@@ -49,14 +50,16 @@ struct BiasActBackward {
 template <class T>
 APEX_INLINE T activate(Activation activation, T z) {
   if (activation == Activation::relu) return z < 0 ? T{} : z;
-  return activation == Activation::sigmoid ? sigmoid(z) : tanh_gelu(z).value;
+  if (activation == Activation::sigmoid) return sigmoid(z);
+  return activation == Activation::gelu ? tanh_gelu(z).value : exact_gelu(z).value;
 }
 
 template <class T>
 APEX_INLINE T activate_backward(Activation activation, T dy, T saved, T bias) {
   if (activation == Activation::relu) return saved <= 0 ? T{} : dy;
   if (activation == Activation::sigmoid) return dy * saved * (1.0f - saved);
-  return dy * tanh_gelu(saved + bias).slope;
+  if (activation == Activation::gelu) return dy * tanh_gelu(saved + bias).slope;
+  return dy * exact_gelu(saved + bias).slope;
 }
 
 }  // namespace

@@ -39,7 +39,8 @@ __device__ __forceinline__ Floats<kWidth> lanes_for(Activation activation, Funct
     return lanes<kWidth>([&](int lane) { return of(known, lane); });
   };
   if (activation == Activation::relu) return all(Activation::relu);
-  return activation == Activation::gelu ? all(Activation::gelu) : all(Activation::sigmoid);
+  if (activation == Activation::sigmoid) return all(Activation::sigmoid);
+  return activation == Activation::gelu ? all(Activation::gelu) : all(Activation::exact_gelu);
 }
 
 template <int kWidth>

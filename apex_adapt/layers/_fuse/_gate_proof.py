@@ -1,4 +1,4 @@
-"""Proves that an MLP only projects, gates and projects back, or that experts only gate."""
+"""Proves that an MLP only projects and gates or activates, or that experts only gate."""
 
 from __future__ import annotations
 
@@ -21,15 +21,35 @@ _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _SCALES = (1, 4, 1e4)  # at which activations differ most, and at which a soft cap acts
 
 
-class Step(NamedTuple):
-    """A gate, or the name of a submodule. Value 0 is the input, and each step adds the next."""
+class Gelu(NamedTuple):
+    activation: str
+    """GELU's `approximate`."""
 
-    action: Gate | str
+    casts: Mapping[torch.dtype, tuple[torch.dtype, torch.dtype]]
+    """As a gate's."""
+
+
+class Step(NamedTuple):
+    """A formula, or the name of a submodule. Value 0 is the input, and each step adds the next."""
+
+    action: Gate | Gelu | str
     inputs: tuple[int, ...]
 
 
 def prove_mlp(guards: Guards, module: nn.Module, cls: type) -> list[Step]:
     return _prove(partial(_GateTrial, guards, module, cls, "forward", None))
+
+
+def prove_gelu_mlp(guards: Guards, module: nn.Module, cls: type) -> list[Step]:
+    """A chain: a submodule, GELU, and any further submodules."""
+    steps = _prove(partial(_GeluTrial, guards, module, cls, "forward", None))
+    is_chain = all(step.inputs == (index,) for index, step in enumerate(steps))
+    first, gelu, *rest = (step.action for step in steps)
+    if not is_chain or not all(isinstance(action, str) for action in (first, *rest)):
+        raise Unproven("does more than project, activate and project back")
+    if not isinstance(gelu, Gelu) or gelu.casts:
+        raise Unproven("casts round its GELU")
+    return steps
 
 
 def prove_experts(guards: Guards, module: nn.Module, cls: type, width: int) -> Gate:
@@ -48,7 +68,7 @@ def _prove(attempt: Callable[[torch.dtype], _GateTrial]) -> list[Step]:
         raise Unproven("computes one thing in float32, and another in 16 bits")
     steps = list(first.steps)
     for index, (action, inputs) in enumerate(steps):
-        if isinstance(action, Gate):
+        if not isinstance(action, str):
             casts = {t.given: t.casts[index] for t in trials if t.casts[index] != (t.given,) * 2}
             steps[index] = Step(action._replace(casts=casts), inputs)
     return steps
@@ -118,18 +138,29 @@ class _GateTrial(Trial):
         sources = self.sources(x)
         if len(sources) <= 2 and sources <= self._noise.keys():
             inputs, parts = zip(*sorted((self._noise[s] for s in sources), key=lambda s: s[0]))
-            for activation, gate_first in product(ACTIVATIONS, (True, False)):
-                gate = Gate(activation, gate_first, {})
-                if _computes(gate, parts, self.values(x)):
-                    return self._add_gate(gate, inputs, x)
+            if formula := self._formula_of(parts, self.values(x)):
+                return self._add_gate(formula, inputs, x)
         self.refuse("does more than project, gate and project back, or has no SwiGLU or GeGLU")
 
-    def _add_gate(self, gate: Gate, inputs: tuple[int, ...], x: Traced) -> int:
+    def _formula_of(self, parts: Sequence[Tensor], result: Tensor) -> Gate | Gelu | None:
+        gates = (Gate(*form, {}) for form in product(ACTIVATIONS, (True, False)))
+        return next((gate for gate in gates if _computes(gate, parts, result)), None)
+
+    def _add_gate(self, gate: Gate | Gelu, inputs: tuple[int, ...], x: Traced) -> int:
         inner, outer = self.computed_in(x), self.dtype(x)
         self.casts[len(self.steps)] = self.given if self.given in (inner, outer) else inner, outer
         self.steps.append(Step(gate, inputs))
         self._add(x)
         return len(self.steps)
+
+
+class _GeluTrial(_GateTrial):
+    def _formula_of(self, parts: Sequence[Tensor], result: Tensor) -> Gelu | None:
+        x, *others = parts
+        for form in ("none", "tanh"):
+            if not others and agree(result, ACTIVATIONS[form](x), x.abs()):
+                return Gelu(form, {})
+        return None
 
 
 def _is_activation(name: str, module: nn.Module) -> bool:

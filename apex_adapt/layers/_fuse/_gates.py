@@ -54,20 +54,21 @@ class GatedMLP(Fused):
         return values[-1]
 
     def _with_the_next(
-        self, steps: Sequence[Step], index: int, parts: Sequence[Tensor]
-    ) -> Sequence[Tensor | None] | None:
+        self: Any, steps: Sequence[Step], index: int, parts: Sequence[Tensor]
+    ) -> Any:
         """The results of a step and of the projection after it, if the two gain by going as one."""
         (action, inputs), *later = steps[index:]
         if not later or not isinstance(later[0].action, str):
             return None
         projection = member(self, later[0].action)
         if isinstance(action, str):
-            is_twin = later[0].inputs == inputs
-            return project_twice(parts[0], member(self, action), projection) if is_twin else None
+            if later[0].inputs != inputs:
+                return None
+            return project_twice(self._proofs, parts[0], member(self, action), projection)
         readers = [step for step in later if index + 1 in step.inputs]
         if readers != later[:1] or not action.needs_no_cast(parts):
             return None
-        y = gate_and_project(*action.arguments(parts), projection, self._recomputes)
+        y = gate_and_project(self._proofs, action.arguments(parts), projection, self._recomputes)
         return None if y is None else (None, y)
 
     def _learn_to_leave(self, x: Tensor) -> None:

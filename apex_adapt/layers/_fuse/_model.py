@@ -10,6 +10,7 @@ from torch import nn
 from ._activations import find_activation
 from ._experts import find_grouped_experts
 from ._gates import find_gated_mlp
+from ._gelu_mlp import find_gelu_mlp
 from ._loss import find_loss, name_of_head
 from ._norms import find_norm
 from ._proofs import Unproven
@@ -21,6 +22,7 @@ Finder = Callable[[nn.Module], Sequence[Swap]]
 _FINDERS: list[Finder] = [
     find_norm,
     find_gated_mlp,
+    find_gelu_mlp,
     find_grouped_experts,
     find_rotary,
     find_activation,
@@ -49,7 +51,7 @@ class FusionReport(NamedTuple):
 
 
 def fuse_layers(model: nn.Module, *, loss: bool = False, recompute: bool = True) -> FusionReport:
-    """Fuses the norms, gated MLPs and rotary embeddings of `model`, in place.
+    """Fuses the norms, MLPs and rotary embeddings of `model`, in place.
 
     A module is changed only if its code is proved to be the fused layer's formula and no more. It
     keeps its name, parameters, hooks and state dict, and is still an instance of its class.

@@ -1,6 +1,6 @@
-"""A gated MLP's projections, with a backward that passes over memory fewer times than torch's.
+"""An MLP's projections, with a backward that passes over memory fewer times than torch's.
 
-They stand in for the call of an `nn.Linear` only where nothing can observe that call.
+They stand in for the call of a module only where nothing can observe that call.
 """
 
 from __future__ import annotations
@@ -16,50 +16,63 @@ from ...amp import _casts
 from ...amp._calls import runs_unwrapped
 from .._arguments import PLAIN_TYPES, autocast_dtype, is_transformed
 from .._gated import gated, gated_backward
+from .._guards import member
 from .._matmul import multiply
+from ._projection_proof import prove_projection
+from ._proofs import Proofs
 
 
-def project_twice(x: Tensor, first: nn.Module, second: nn.Module) -> Any:
+def project_twice(proofs: Proofs, x: Tensor, first: nn.Module, second: nn.Module) -> Any:
     """Both modules' results, or None if they must be called."""
-    if not (x.requires_grad and _is_bare(first, x) and _is_bare(second, x)):
+    one, other = (bare_parameters(proofs, module, x) for module in (first, second))
+    if one is None or other is None or not x.requires_grad:
         return None
-    operands = x, first.weight, first.bias, second.weight, second.bias
-    return TwoProjections.apply(*map(_narrowed, operands))
+    return TwoProjections.apply(*map(narrowed, (x, *one, *other)))
 
 
 def gate_and_project(
-    gate: Tensor, up: Tensor | None, activation: str, module: Any, recomputes: bool
+    proofs: Proofs, gate: tuple[Tensor, Tensor | None, str], module: nn.Module, recomputes: bool
 ) -> Any:
-    """`module` of the arguments' `gated`, or None if the module must be called."""
-    if not _is_bare(module, gate) or not module.weight.requires_grad:
+    """`module(gated(*gate))`, or None if the module must be called."""
+    x, up, activation = gate
+    parameters = bare_parameters(proofs, module, x, x.shape[-1] // (2 if up is None else 1))
+    if parameters is None or not parameters[0].requires_grad:
         return None
-    if autocast_dtype(gate) not in (None, gate.dtype):
+    if autocast_dtype(x) not in (None, x.dtype):
         return None
-    parameters = map(_narrowed, (module.weight, module.bias))
-    return GateAndProjection.apply(gate, up, *parameters, activation, recomputes)
+    return GateAndProjection.apply(x, up, *map(narrowed, parameters), activation, recomputes)
 
 
-def _is_bare(module: Any, x: Tensor) -> bool:
-    """Whether its call on a tensor like x is `F.linear`, with autocast's plain rule if any."""
-    if type(module) is not nn.Linear or not runs_unwrapped(module, x) or _torch.has_hooks(module):
+def bare_parameters(
+    proofs: Proofs, module: nn.Module, x: Tensor, width: int | None = None
+) -> tuple[Tensor, Tensor | None] | None:
+    """The weight and the bias, if the module's call on x is `F.linear` and nothing can observe it.
+
+    With a `width`, that is on a tensor like x whose rows are so wide.
+    """
+    if _torch.has_hooks(module) or type(module).__call__ is not nn.Module.__call__:
+        return None
+    if not runs_unwrapped(module, x) or _torch.function_mode_count() or _casts.active():
+        return None
+    sizes = x.dim(), width or x.shape[-1]
+    form = proofs.outcome(module, (id(module), *sizes), prove_projection, module, *sizes)
+    if isinstance(form, str):
+        return None
+    weight, bias = member(module, form.weight), form.bias and member(module, form.bias)
+    if not all(_is_like(x, each) for each in (weight, bias) if each is not None):
+        return None
+    return weight.T if form.is_transposed else weight, bias
+
+
+def _is_like(x: Tensor, parameter: Tensor) -> bool:
+    if type(parameter) not in PLAIN_TYPES or parameter.layout is not torch.strided:
         return False
-    is_torchs = getattr(nn.Linear.forward, "__globals__", None) is vars(nn.modules.linear)
-    if not is_torchs or F.linear is not _torch.nn_bindings.linear:
-        return False
-    if _torch.function_mode_count() or _casts.active():
-        return False
-    dtype = autocast_dtype(x) or x.dtype
-    return module.weight.dim() == 2 and all(
-        type(p) in PLAIN_TYPES
-        and p.layout is torch.strided
-        and p.device == x.device
-        and (autocast_dtype(p) or p.dtype) is dtype
-        for p in (x, module.weight, module.bias)
-        if p is not None
-    )
+    dtypes = [autocast_dtype(each) or each.dtype for each in (x, parameter)]
+    return parameter.device == x.device and x.is_floating_point() and dtypes[0] is dtypes[1]
 
 
-def _narrowed(x: Any) -> Any:
+def narrowed(x: Any) -> Any:
+    """As autocast gives it to a product."""
     return None if x is None else x.to(autocast_dtype(x) or x.dtype)
 
 

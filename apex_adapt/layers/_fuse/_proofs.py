@@ -43,5 +43,7 @@ class Proofs(Dict[Hashable, Tuple[Guards, Any]]):
             outcome = prove(guards, *args)
         except Unproven as reason:
             outcome = str(reason)
+            # The trial keeps this error, whose frames would keep the call's tensors in a cycle.
+            reason.__traceback__ = reason.__context__ = None
         self[kind] = guards, outcome
         return outcome

@@ -21,6 +21,7 @@ from torch.nn import functional as F
 
 from ... import _torch
 from .._arguments import is_transformed
+from .._bias_act import bias_act
 from .._gated import gated
 from .._norm import norm
 from ._data_uses import data_uses
@@ -33,6 +34,7 @@ _VISITED, _RESULT = "apex_adapt.visited", "apex_adapt.result"  # keys of a node'
 # An op has the second kind of node where a dispatch mode, such as a memory tracker, is watching.
 NORM_NODES = ("FusedNormBackward", "GeneratedBackwardFor_apex_adapt_norm_defaultBackward")
 _GATE = ("FusedGatedBackward", "GeneratedBackwardFor_apex_adapt_gated_defaultBackward")
+_BIAS = ("FusedBiasActBackward", "GeneratedBackwardFor_apex_adapt_bias_act_defaultBackward")
 _RESHAPES = ("ViewBackward0", "UnsafeViewBackward0", "ReshapeAliasBackward0")
 _CAST = "ToCopyBackward0"
 _TWO_PRODUCTS = f"{TwoProjections.__name__}Backward"
@@ -56,7 +58,9 @@ def is_worth_freeing(y: Any) -> bool:
 
 def is_worth_planning(x: Any) -> bool:
     """Whether to choose what backward keeps of an op on x."""
-    if type(x) is not Tensor or is_small(x) or not torch.is_grad_enabled() or is_transformed(x):
+    if type(x) is not Tensor or is_small(x) or x.is_nested or x.layout is not torch.strided:
+        return False
+    if not torch.is_grad_enabled() or is_transformed(x):
         return False
     # Checkpointing and offloading have their own plans for what is saved.
     return not _torch.saved_tensors_hooks()
@@ -73,6 +77,9 @@ def offer(y: Tensor) -> None:
         parameters = [None if p is None else p.detach().clone() for p in node.saved_tensors[3:]]
         options = (*parameters, *node.options[:2], y.dtype, False)
         result = _Result(y, lambda n: n.saved_tensors[:1], lambda x: norm(x, *options)[0])
+    elif node.name() in _BIAS:
+        bias, activation = node.saved_tensors[1].detach().clone(), node.activation
+        result = _Result(y, lambda n: n.saved_tensors[:1], lambda x: bias_act(x, bias, activation))
     elif node.name() == "GeluBackward0":
         gelu = partial(F.gelu, approximate=node._saved_approximate)
         result = _Result(y, lambda n: [n._saved_self], gelu)
@@ -127,11 +134,12 @@ class _Result:
         self._recipe: Callable[[], _Recipe | None] = lambda: None
         self._witness = y.detach()  # It shares y's count of writes, without y's memory.
         Tensor.data.__set__(self._witness, y.new_empty(0))  # type: ignore[attr-defined]
+        self._version = y._version  # A backend may have made it in place.
         self._data_uses = data_uses()
 
     def is_unchanged(self) -> bool:
-        """Any use of `.data` since may have been one of the result, or of a view or a cast."""
-        return not self._witness._version and data_uses() == self._data_uses
+        """Any use of `.data` or numpy since may have been of the result, a view or a cast."""
+        return self._witness._version == self._version and data_uses() == self._data_uses
 
     def recipe(self, node: Any) -> _Recipe:
         """One for all the products that saved the result."""
@@ -145,7 +153,8 @@ class _Result:
         """`on_the_way` has the dtypes before the last cast, and is None if there was no cast."""
         is_in_place = on_the_way is not None or saved.data_ptr() == self._address
         is_like = saved.device == self._device and saved.is_contiguous()
-        if saved._version or not (is_in_place and is_like):
+        is_written = saved._version != (self._version if on_the_way is None else 0)
+        if is_written or not (is_in_place and is_like):
             return _Kept(saved.detach(), saved._version)
         recipe.users += 1
         return _Freed(recipe, (*(on_the_way or ()), saved.dtype), saved.shape)

@@ -86,7 +86,7 @@ for _name in ("neg", *(side + each for each in _OPERATORS for side in ("", "r", 
     setattr(Traced, f"__{_name}__", _operator(f"__{_name}__"))
 
 
-class _FreeSize:
+class FreeSize:
     """A size that varies between calls, such as the length, and that nothing may depend on."""
 
     def __init__(self, trial: Trial) -> None:
@@ -178,7 +178,7 @@ class Trial(Sandbox):
             return partial(self.apply, getattr(Tensor, name), x)
         if name in ("dim", "ndim", "shape", "size") and self.device is not None:
             sizes = self.values(x).shape
-            shape = tuple(_FreeSize(self) if size == self.free else size for size in sizes)
+            shape = tuple(FreeSize(self) if size == self.free else size for size in sizes)
             return {
                 "dim": lambda: len(shape),
                 "ndim": len(shape),

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from apex_adapt.dispatch._layer_contract import layer_ops
+
 from .. import _chip
 from .._layers import NpuLayers, require_elements
 
@@ -14,6 +16,8 @@ from .._layers import NpuLayers, require_elements
 def bias_act(x: Tensor, bias: Tensor, activation: str) -> Tensor:
     """There is no fused kernel, and widening would double the passes."""
     require_elements(x)
+    if activation == "exact_gelu":  # torch_npu's own is the approximation
+        return layer_ops()["bias_act"].reference(x, bias, activation)
     if activation == "gelu":
         return F.gelu(_gelu_input(x, bias), approximate="tanh").to(x.dtype)
     return getattr(x + bias.to(x.dtype), f"{activation}_")()
@@ -24,6 +28,9 @@ def bias_act_backward(
     dy: Tensor, saved: Tensor, bias: Tensor, activation: str
 ) -> tuple[Tensor, Tensor]:
     require_elements(dy)
+    if activation == "exact_gelu":
+        gradients = layer_ops()["bias_act_backward"].reference(dy, saved, bias, activation)
+        return gradients[0], gradients[1]
     if activation == "relu":
         dx = torch.ops.aten.threshold_backward(dy, saved, 0)
     elif activation == "sigmoid":

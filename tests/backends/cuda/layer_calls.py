@@ -37,7 +37,7 @@ def cross_entropy(backend, t):
 def bias_act(backend, t):
     return [
         run(backend, "bias_act", t.x, t.bias, "gelu"),
-        *run(backend, "bias_act_backward", t.dy, t.x, t.bias, "gelu"),
+        *run(backend, "bias_act_backward", t.dy, t.x, t.bias, "exact_gelu"),
     ]
 
 

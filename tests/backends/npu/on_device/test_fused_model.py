@@ -14,13 +14,14 @@ from tests.backends.npu import simulator
 pytestmark = pytest.mark.filterwarnings("ignore:Cannot create tensor with internal format")
 
 
+@pytest.mark.parametrize("watched", ["up", "down"])  # The other is not called as a module.
 @pytest.mark.parametrize("autocast", [False, True])
 def test_a_model_is_proved_on_the_device_and_makes_its_results_again(
-    autocast, use_profile, monkeypatch
+    autocast, watched, use_profile, monkeypatch
 ):
     def gradients(model):
         seen = []
-        model.blocks[0].mlp.up.register_forward_pre_hook(
+        getattr(model.blocks[0].mlp, watched).register_forward_pre_hook(
             lambda _, args: seen.append(StorageWeakRef(args[0].untyped_storage()))
         )
         with torch.autocast("npu", torch.float16, enabled=autocast):
