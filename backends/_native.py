@@ -88,9 +88,9 @@ def describe(kernels: Any, op: str, table: Table, groups: Sequence[Any] = ()) ->
 
 
 def _columns(table: Table, roles: Sequence[str]) -> list[tuple[int, Sequence[int] | None]]:
-    dtypes = table.dtypes
+    dtypes, addresses = table.dtypes, table.all_addresses()
     return [
-        (_DTYPE_CODES[dtypes[role]], table.addresses(role)) if role in dtypes else (0, None)
+        (_DTYPE_CODES[dtypes[role]], addresses[role]) if role in dtypes else (0, None)
         for role in roles
     ]
 
@@ -103,5 +103,4 @@ def mark_written(op: str, table: Table) -> None:
             roles = list(RULES[op].slots)
     else:
         roles = [role for role in ("param", "out", "x") if role in table.dtypes][:1]
-    for role in roles:
-        table.mark_written(role)
+    table.mark_written(*roles)

@@ -65,7 +65,8 @@ def python_calls() -> Iterator[Row]:
             trial = update_trial(Ours(model, level, **VARIANTS[variant]))
             for _ in range(3):
                 trial()
-            calls[variant] = _calls_in(trial)
+            with mock.patch("apex_adapt._bench.update.now", float):  # The clock makes calls too.
+                calls[variant] = _calls_in(trial)
         yield Row(level, calls)
 
 

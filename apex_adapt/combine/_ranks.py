@@ -24,7 +24,7 @@ def has_group() -> bool:
 
 
 def has_peers() -> bool:
-    return has_group() and dist.get_world_size() > 1
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 def require_group(user: str) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ._shards import local_shards
-from ._walk import Survey, bump_versions, has_plain_storage, survey
+from ._walk import Survey, has_plain_storage, survey
 
 ABSENT = torch.empty(0, dtype=torch.bool, device="cpu")
 """Stands for None in a column, so that a pass needs no branch."""
@@ -52,7 +52,7 @@ class SharedVersion:
     """Tensors that share a version counter, so that one bump covers thousands of them."""
 
     def __init__(self) -> None:
-        self._heads: dict[torch.device, Tensor] = {}
+        self.heads: dict[torch.device, Tensor] = {}  # To bump one is to bump its members.
         self._members: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
     def __contains__(self, tensor: Tensor) -> bool:
@@ -63,12 +63,9 @@ class SharedVersion:
         result = list(tensors)
         for row, tensor in enumerate(tensors):
             if tensor is not ABSENT and tensor not in self and has_plain_storage(tensor):
-                if tensor.device not in self._heads:
-                    self._heads[tensor.device] = torch.empty(0, device=tensor.device)
-                member = result[row] = self._heads[tensor.device].detach()
+                if tensor.device not in self.heads:
+                    self.heads[tensor.device] = torch.empty(0, device=tensor.device)
+                member = result[row] = self.heads[tensor.device].detach()
                 member.data = tensor
                 self._members[id(member)] = member
         return result
-
-    def bump(self) -> None:
-        bump_versions(list(self._heads.values()))

@@ -114,10 +114,10 @@ class GradStats(Router):
         """
         if x.survey.of_shards:
             return _joined(list(self._across_ranks(x, order, factor, found_inf)))
-        parts = [
-            _checked(launch, launch.backend.grad_stats, found_inf, order, launch.place(factor))
-            for launch in self.launches({"x": x})
-        ]
+        parts = []
+        for launch in self.launches({"x": x}):
+            op = launch.backend.grad_stats
+            parts.append(_checked(launch, op, found_inf, order, launch.place(factor)))
         return _joined(parts)
 
     def _across_ranks(

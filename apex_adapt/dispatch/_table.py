@@ -59,6 +59,7 @@ class Table:
         self._rows = selection.rows
         self._runs, self._widths = selection.runs, selection.widths
         self._columns = columns
+        self._addresses: dict[str, Sequence[int]] = {}
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -76,8 +77,16 @@ class Table:
 
     def addresses(self, role: str) -> Sequence[int]:
         """A buffer of 64-bit addresses."""
-        addresses = self._columns[role].addresses
-        return addresses if len(addresses) == len(self._rows) else array("Q", self._pick(addresses))
+        return self.all_addresses()[role]
+
+    def all_addresses(self) -> Mapping[str, Sequence[int]]:
+        """Those of every role."""
+        if not self._addresses:
+            for role in self.dtypes:
+                found = self._columns[role].addresses
+                is_whole = len(found) == len(self._rows)
+                self._addresses[role] = found if is_whole else array("Q", self._pick(found))
+        return self._addresses
 
     def widths(self) -> Sequence[int]:
         """A buffer with the elements in one channel of each `param`; 0 below two dimensions."""
@@ -88,15 +97,16 @@ class Table:
             )
         return self._widths
 
-    def mark_written(self, role: str) -> None:
-        """Tells autograd about a write through `addresses(role)`."""
-        column = self._columns[role]
-        if column.shared_version is not None:
-            column.shared_version.bump()
-        else:
-            bump_versions(
-                self._pick(column.tensors) if column.survey.of_shards else self.tensors(role)
-            )
+    def mark_written(self, *roles: str) -> None:
+        """Tells autograd about a write through these roles' addresses."""
+        written: list[Tensor] = []
+        for column in map(self._columns.__getitem__, roles):
+            if column.shared_version is not None:
+                written += column.shared_version.heads.values()
+            else:
+                is_whole = len(column.tensors) == len(self._rows)
+                written += column.tensors if is_whole else self._pick(column.tensors)
+        bump_versions(written)
 
     def runs(
         self, keys: Sequence[object] | None = None

@@ -73,7 +73,8 @@ class Block:
         self._close(scaler.found_inf if self._checks else None, complete=True)
         if self._checks:
             # An enclosing block has yet to unscale by the present scale.
-            waits = delay_overflow_check or not self._sends or bool(self._others_of_its_scaler())
+            is_nested = bool(_arrivals.open_blocks and self._others_of_its_scaler())
+            waits = delay_overflow_check or not self._sends or is_nested
             loss, shared = loss.detach(), []
             if has_peers():
                 shared = self._groups_for_guests()

@@ -341,6 +341,7 @@ class Gradients:
     def end_step(self) -> None:
         self.overflow.end_step(self.own.first_grad if self.policy.checks else None)
         self._end_accumulation()
+        self.own.end_accumulation()
         if self.reducer.is_sharded:
             self.own.zero(set_to_none=True)  # Without amp, `model.zero_grad()` cannot reach them.
         self.reducer.after_step()
@@ -430,7 +431,8 @@ class Gradients:
                 stores[-1].set_narrow_sums_aside(is_sent)
         else:
             self.has_plain_part = False
-            stores[0].end_accumulation()
+            if not self.is_stepped:  # The script has cleared the gradients by hand.
+                stores[0].end_accumulation()
             if overflow.had_grads:  # The script has cleared whatever overflowed.
                 overflow.clear()
         overflow.repeated, self.is_stepped = None, False
@@ -443,7 +445,6 @@ class Gradients:
     def _end_accumulation(self) -> None:
         self.is_stepped, self._is_averaged, self._is_checked = True, False, False
         self.has_plain_part = self._in_plain_pass = False
-        self.own.end_accumulation()
 
     def _refresh_and_check(self) -> Rows:
         rows = self.refresh()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _torch
 from ..combine._flat import zero
 from ..dispatch import _walk
 from ..dispatch._column import ABSENT, Column
@@ -15,6 +16,9 @@ from ..dispatch._shards import is_distributed
 
 SLOT = "_grad"
 """The attribute under which a tensor has autograd's own slot, and a `Gradient` its wider sum."""
+
+_no_overrides = _torch.DisableTorchFunctionSubclass
+"""For a subclass, to look for its `__torch_function__` takes torch longer than the access does."""
 
 
 class GradReader:
@@ -33,7 +37,8 @@ class GradReader:
 
         Gradients that are fresh from backward cannot have had their memory freed.
         """
-        tensors, last = _walk.attributes(self.holders, self._name, ABSENT), self._last
+        with _no_overrides():
+            tensors, last = _walk.attributes(self.holders, self._name, ABSENT), self._last
         found = _walk.survey(tensors, last, is_backed=is_fresh)
         if found.has_opaque and self._materialize(tensors):
             return self.read()
@@ -58,13 +63,16 @@ class GradReader:
         return self.read() if overlapping else grads
 
     def any(self) -> bool:
-        return _walk.any_attribute(self.holders, self._name)
+        with _no_overrides():
+            return _walk.any_attribute(self.holders, self._name)
 
     def put(self, grads: list[Tensor]) -> None:
-        _walk.set_attributes(self.holders, self._name, grads, ABSENT)
+        with _no_overrides():
+            _walk.set_attributes(self.holders, self._name, grads, ABSENT)
 
     def drop(self) -> None:
-        _walk.set_attributes(self.holders, self._name, None)
+        with _no_overrides():
+            _walk.set_attributes(self.holders, self._name, None)
 
     def zero(self) -> None:
         zero_grads(_walk.attributes(self.holders, self._name, ABSENT))

@@ -8,7 +8,8 @@ Between blocks the gradients are in one of two states:
 
 from __future__ import annotations
 
-from itertools import compress
+from itertools import compress, repeat
+from operator import is_not
 from typing import Any
 
 import torch
@@ -91,7 +92,7 @@ class GradStore:
 
     def any(self) -> bool:
         deferred = self.ledger.deferred
-        if deferred is not None and any(grad is not ABSENT for grad in deferred.tensors):
+        if deferred is not None and any(map(is_not, deferred.tensors, repeat(ABSENT))):
             return True
         return self.slots.any() or self._wide_records.any()
 

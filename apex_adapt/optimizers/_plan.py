@@ -127,7 +127,7 @@ class Plan:
 
     def run(self, optimizer: FusedOptimizer, update: Update, options: Sequence[Any]) -> None:
         columns = {"grad": update.grads, **self._columns}
-        routes = [list(part.router.launches(columns)) for part in self._parts]
+        routes = [part.router.launches(columns) for part in self._parts]
         max_norm = optimizer._max_grad_norm()
         if max_norm is not None and 0 < max_norm < math.inf:
             update = optimizer._gradients.clipped(update, max_norm, optimizer._join_norms)
