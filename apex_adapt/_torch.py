@@ -224,6 +224,16 @@ def is_only_returned() -> bool:
     return False
 
 
+def may_reach(leaf: torch.Tensor) -> bool:
+    """In a hook: whether the running backward pass has a path to this leaf, or will not say."""
+    with torch.enable_grad():
+        node = torch.autograd.graph.get_gradient_edge(leaf).node
+    try:
+        return bool(_untyped._C._will_engine_execute_node(node))
+    except RuntimeError:
+        return True
+
+
 def is_making_fx() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 

@@ -173,7 +173,10 @@ class Schedule:
     first round sends nothing early, and shows how many parts to wait for from then on.
     """
 
-    def __init__(self, buckets: Sequence[Sequence[int]], remedy: str, group: Group) -> None:
+    def __init__(
+        self, params: Sequence[Tensor], buckets: Sequence[Sequence[int]], remedy: str, group: Group
+    ) -> None:
+        self._params = {id(params[row]): params[row] for rows in buckets for row in rows}
         self._sizes = list(map(len, buckets))
         self._bucket_of = {row: index for index, rows in enumerate(buckets) for row in rows}
         self._remedy = remedy
@@ -183,7 +186,7 @@ class Schedule:
         self.restart()
 
     def restart(self) -> None:
-        self.sent = 0
+        self.sent, self._is_early = 0, False
         self._counts: dict[int, int] = {}
         self._awaited = list(self._sizes)
 
@@ -192,6 +195,8 @@ class Schedule:
         bucket = self._bucket_of.get(row)
         if bucket is None:
             return range(0)
+        if not self._counts:
+            self._is_early = self.sends_early and not self._shares_the_pass()
         parts = self._counts[row] = self._counts.get(row, 0) + 1
         if bucket < self.sent:
             raise RuntimeError(
@@ -199,8 +204,8 @@ class Schedule:
                 f"and its sum had already been sent to the other ranks. Pass {self._remedy}."
             )
         self._awaited[bucket] -= parts == self._expected.get(row)
-        first = self.sent
-        while self.sends_early and self.sent < len(self._sizes) and not self._awaited[self.sent]:
+        first, is_early = self.sent, self._is_early and self.sends_early
+        while is_early and self.sent < len(self._sizes) and not self._awaited[self.sent]:
             self.sent += 1
         return range(first, self.sent)
 
@@ -212,3 +217,12 @@ class Schedule:
             self._expected = {r: max(seen.get(r, 1), known.get(r, 1)) for r in self._bucket_of}
         self.restart()
         return left
+
+    def _shares_the_pass(self) -> bool:
+        """Another schedule's buckets may use the same group, and come between these on one rank."""
+        return any(
+            key not in self._params and param.requires_grad and _torch.may_reach(param)
+            for other in list(_schedules)
+            if other is not self
+            for key, param in other._params.items()
+        )

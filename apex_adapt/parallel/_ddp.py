@@ -143,7 +143,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self.reducer.set_logger(self.logger)
         self._choose_comm_hook()
         self._sparse = [param for param, is_sparse in zip(parameters, sparse) if is_sparse]
-        self._schedule = Schedule(self._buckets, "delay_allreduce=True", None)
+        self._schedule = Schedule(parameters, self._buckets, "delay_allreduce=True", None)
         self._used_anywhere = UsedParameters(len(parameters), parameters[0].device)
         self._hooks, self._end = GradHooks(parameters, self._arrive), BackwardEnd(self._finish)
 

@@ -230,7 +230,7 @@ class CombinedDDP(Reducer):
             buckets,
             [(weights[row], view) for row, view in views.items()],
             {row: view for row, view in views.items() if view.is_cpu and view.numel() >= _LARGE},
-            Schedule([bucket.rows for bucket in buckets], "ddp_replica_count=1", self._group),
+            Schedule(weights, [x.rows for x in buckets], "ddp_replica_count=1", self._group),
             UsedParameters(len(views), home_device(weights)),
         )
         return self._plan

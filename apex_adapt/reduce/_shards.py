@@ -196,7 +196,7 @@ class Shards:
         self._column = Column.of(weights)
         self.unrounded: dict[int, Tensor] = {}  # the exact values of the pieces that were rounded
 
-        self.schedule = Schedule(lists, "overlap_grad_sync=False", sharding.shards)
+        self.schedule = Schedule(weights, lists, "overlap_grad_sync=False", sharding.shards)
         self._used_anywhere = UsedParameters(len(self._places), home_device(weights))
         self._used: set[int] = set()
         self._in_flight: deque[_Transfer] = deque()

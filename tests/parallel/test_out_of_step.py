@@ -55,6 +55,28 @@ def test_two_wrappers_in_one_backward_send_in_one_order(rank):
         assert grads == [1, 1, 2, 4]
 
 
+def test_two_wrappers_that_have_trained_apart_may_meet_in_one_backward(rank):
+    first, second = Chain(2, 16), Chain(2, 16)
+    wrappers = [parallel.DistributedDataParallel(chain) for chain in (first, second)]
+    for wrapper in wrappers:
+        wrapper(start(1)).backward()
+        wrapper.zero_grad()
+    uneven_loss(rank, first, second).backward()
+    grads = [weight.grad[0].item() for wrapper in wrappers for weight in wrapper.parameters()]
+    assert grads == [1, 1, 2, 4]
+
+
+def test_a_model_that_a_pass_does_not_reach_leaves_another_its_overlap(rank):
+    chains, gone = [Chain(2, 1 << 20), Chain(2, 1 << 20)], []
+    sharded = [parallel.DistributedFusedAdam(x.parameters(), bucket_cap_mb=1) for x in chains]
+    for chain, optimizer in [*zip(chains, sharded)] * 2:
+        first = start(1)
+        first.register_hook(lambda _, chain=chain: gone.append(chain.layers[1]._grad is None))
+        chain(first).backward()
+        optimizer.step()
+    assert gone == [False, False, True, True]
+
+
 def test_two_sharded_optimizers_in_one_backward_send_in_one_order(rank):
     first, second = Chain(2, 16), Chain(2, 16)
     sharded = [parallel.DistributedFusedAdam(chain.parameters()) for chain in (first, second)]

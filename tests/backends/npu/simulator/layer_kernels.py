@@ -82,7 +82,8 @@ def _rotary_limits(device, x, cos, sin, *rest):
         ((first, third), [(1, second, 1), (first, second, 1)]),  # BSND
         ((first, second), [(1, 1, third), (first, 1, third)]),  # BNSD
     ]
-    fits = any(max(counts) < 1000 and table[:3] in [*tables, x.shape[:3]] for counts, tables in layouts)
+    whole = first, second, third
+    fits = any(max(counts) < 1000 and table[:3] in [*tables, whole] for counts, tables in layouts)
     _require(fits and channels < 896 and channels % 2 == 0, "a documented layout and size")
     if device.first_generation:
         _require(channels == 128, "a head size of 128")
