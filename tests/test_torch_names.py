@@ -53,6 +53,8 @@ OWNERS = {
     "OptimizedModule": lambda: torch.compile(nn.Identity(), backend="eager"),
     "DistributedDataParallel": joined_wrapper,
     "ProcessGroup": lambda: dist.group.WORLD,
+    "Backend": lambda: dist.group.WORLD._get_backend(torch.device("cpu")),
+    "Backend.Options": lambda: OWNERS["Backend"]().options,
     "Reducer": lambda: dist.Reducer,
     "PipelineSchedule": pipeline_schedule,
     "Optimizer": stepped_optimizer,
