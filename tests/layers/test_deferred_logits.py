@@ -306,6 +306,79 @@ def test_a_wrapped_forward_and_a_global_hook_apply_and_leave_the_loss_fused():
         assert_close(*map(outcome, models))
 
 
+class WrittenHead(nn.Linear):
+    def __init__(self, code):
+        super().__init__(8, CLASSES)
+        self.code, self.factors = code, nn.Parameter(torch.linspace(-1, 2, CLASSES))
+
+    def forward(self, x):
+        return self.code(self, x, super().forward)
+
+
+def in_fp32(head, x, _):
+    with torch.autocast("cpu", enabled=False):
+        return F.linear(x.float(), head.weight.float())
+
+
+def with_an_adapter(head, x, linear):
+    return linear(x) + F.linear(F.linear(x, head.weight[:2]), head.weight[:, :2])
+
+
+def with_a_written_head(code):
+    model = Model(plain)
+    model.lm_head = WrittenHead(code)
+    fused = copy.deepcopy(model)
+    assert not layers.fuse_layers(fused, loss=True).skipped
+    return fused, model
+
+
+HEADS = {
+    "in fp32": in_fp32,
+    "of unit rows": lambda head, x, _: F.linear(x, F.normalize(head.weight), head.bias),
+    "scaled by class": lambda head, x, linear: (linear(x) / 2).float() * (3 * head.factors),
+}
+UNFUSED_HEADS = {
+    "with an adapter": with_an_adapter,
+    "by matmul": lambda head, x, _: x @ head.weight.T,
+    "by keyword": lambda head, x, _: F.linear(x, head.weight, bias=head.bias),
+    "capped, then scaled by class": lambda head, x, linear: linear(x).tanh() * head.factors,
+    "scaled by token": lambda head, x, linear: linear(x) * head.factors[:5, None],
+}
+
+
+@pytest.mark.filterwarnings("error:The loss is not fused")
+@pytest.mark.parametrize("code", HEADS.values(), ids=HEADS)
+def test_the_own_code_of_a_subclass_of_linear_runs_and_leaves_the_loss_fused(code):
+    assert_close(*map(outcome, with_a_written_head(code)))
+    halved = (outcome(model.bfloat16()) for model in with_a_written_head(code))
+    assert_close(*halved, rtol=0.02, atol=0.01)
+
+
+@pytest.mark.parametrize("code", UNFUSED_HEADS.values(), ids=UNFUSED_HEADS)
+def test_a_subclass_of_linear_that_does_more_makes_the_logits_and_says_so(code):
+    with pytest.warns(UserWarning, match="The loss is not fused"):
+        assert_close(*map(outcome, with_a_written_head(code)))
+
+
+@pytest.mark.parametrize("code", [*HEADS.values(), with_an_adapter], ids=[*HEADS, "an adapter"])
+def test_a_subclass_of_linear_compiles_into_one_graph(code, logits_may_be_made):
+    torch.compiler.reset()
+    fused, model = with_a_written_head(code)
+    compiled = torch.compile(fused, backend="aot_eager", fullgraph=True)
+    assert_close(outcome(fused, compiled), outcome(model))
+
+
+def test_a_head_is_found_by_the_shape_of_the_embedding_that_the_model_names():
+    class Named(Model):
+        def get_output_embeddings(self):
+            return self.embedding
+
+    model = Named(plain)
+    fused = copy.deepcopy(model)
+    assert layers.fuse_layers(fused, loss=True).fused["lm_head"] == "Linear (head)"
+    assert_close(outcome(fused), outcome(model))
+
+
 def test_a_backward_hook_on_the_head_sees_the_gradient():
     def run(model):
         model.lm_head.register_full_backward_hook(lambda _, dx, dy: model.seen.append(dy))

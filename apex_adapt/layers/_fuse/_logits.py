@@ -108,7 +108,7 @@ class LazyProjection(Projection):
         self._given: list[weakref.ref[Tensor]] = []
 
     def logits(self, of: Formula) -> Tensor:
-        self._version = _version(of.weight)
+        self._weight, self._version = of.weight, _version(of.weight)
         logits = _LazyLinear.apply(of.hidden, of.weight, of.bias, self)
         return self.labelled(logits, of)
 
@@ -140,7 +140,7 @@ class LazyProjection(Projection):
         self.is_watched = True
 
     def loss(self, logits: Logits, labels: Tensor, options: dict[str, Any]) -> Tensor:
-        self._check(logits._formula.weight)
+        self._check(self._weight)
         loss = super().loss(logits, labels, options)
         return _Junction.apply(loss, logits, labels, *logits._formula, self, options)
 
@@ -155,6 +155,7 @@ class LazyProjection(Projection):
             self.need("the model reads them")
         elif any(reference() is not None for reference in self._given):
             self.need("the model keeps them")
+        del self._weight  # The graph keeps this object, and the next call would find an alias.
 
     def _check(self, weight: Tensor) -> None:
         if _version(weight) != self._version:

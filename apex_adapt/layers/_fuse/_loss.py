@@ -12,6 +12,7 @@ from typing import Any, Iterator
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ... import _torch
 from ...amp._nested import map_leaves
@@ -39,8 +40,12 @@ class Deferral:
         self.held = None if is_compiled else HeldWeight.of(path, self.projections)
         self.obstacle: str | None = None
 
-    def project(self, hidden: Any, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    def defer(self, hidden: Any, weight: Tensor, bias: Tensor | None) -> Tensor | None:
         """The logits, or None if they cannot be deferred."""
+        # If only a part of the call is compiled, its graph would have to return the logits.
+        return (self._project if self.is_compiled else self._project_eagerly)(hidden, weight, bias)
+
+    def _project(self, hidden: Any, weight: Tensor, bias: Tensor | None) -> Tensor | None:
         if isinstance(hidden, Tensor) and hidden.dtype.itemsize > weight.dtype.itemsize:
             hidden = hidden.to(weight.dtype)  # In amp's 16-bit model, an fp32 tensor yields.
         operands = [x for x in (hidden, weight, bias) if x is not None]
@@ -57,7 +62,7 @@ class Deferral:
         bias = None if bias is None else bias.clone()
         return projection.logits(Formula(hidden.clone(), weight, bias))
 
-    project_eagerly = _torch.disable_dynamo(project)
+    _project_eagerly = _torch.disable_dynamo(_project)
 
     def close(self) -> None:
         self.held = None
@@ -77,10 +82,38 @@ class Head(Fused):
         deferral = self._deferral
         if deferral is None:
             return self._own_forward(input)
-        # If only a part of the call is compiled, its graph would have to return the logits.
-        project = deferral.project if deferral.is_compiled else deferral.project_eagerly
-        logits = project(input, self.weight, self.bias)
+        logits = deferral.defer(input, self.weight, self.bias)
         return self._own_forward(input) if logits is None else logits
+
+
+class WrittenHead(Head):
+    """A subclass of `nn.Linear` with code of its own. That runs, and its `F.linear` is deferred."""
+
+    def _fused_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        deferral = self._deferral
+        if deferral is None:
+            return self._own_forward(*args, **kwargs)
+        with _Deferring(deferral, self.out_features):
+            logits = self._own_forward(*args, **kwargs)
+        if not deferral.projections:
+            deferral.obstacle = deferral.obstacle or "the head does not make them with F.linear"
+        return logits
+
+
+class _Deferring(TorchFunctionMode):
+    def __init__(self, deferral: Deferral, classes: int) -> None:
+        super().__init__()
+        self._deferral, self._classes = deferral, classes
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        logits = self._deferred(*args) if func is _torch.nn_bindings.linear and not kwargs else None
+        return func(*args, **kwargs or {}) if logits is None else logits
+
+    def _deferred(self, hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+        classes = (self._classes,)
+        if weight.shape[:-1] != classes or (bias is not None and bias.shape != classes):
+            return None
+        return self._deferral.defer(hidden, weight, bias)
 
 
 class LanguageModel(Fused):
@@ -192,7 +225,16 @@ def name_of_head(module: Any) -> str | None:
         head = module._modules.get("lm_head")
     if head is None or not set(argument_names(module)) & set(_LABEL_NAMES):
         return None
+    if isinstance(head, nn.Embedding):
+        head = _only_linear(module, head.embedding_dim, head.num_embeddings) or head
     return next((name for name, child in module.named_modules() if child is head), None)
+
+
+def _only_linear(module: nn.Module, inputs: int, outputs: int) -> nn.Module | None:
+    """A wrong guess at the head would change no result: its logits would be made, as any are."""
+    linears = [child for child in module.modules() if isinstance(child, nn.Linear)]
+    found = [each for each in linears if (each.in_features, each.out_features) == (inputs, outputs)]
+    return found[0] if len(found) == 1 else None
 
 
 def find_loss(module: nn.Module) -> list[Swap]:
@@ -200,7 +242,8 @@ def find_loss(module: nn.Module) -> list[Swap]:
     if name is None:
         return []
     head = module.get_submodule(name)
-    if not isinstance(head, Head) and type(head).forward is not nn.Linear.forward:
+    is_linear = type(head).forward is nn.Linear.forward
+    if not (is_linear or isinstance(head, (Head, nn.Linear))):
         kind = f"{type(head).__module__}.{type(head).__name__}"
         raise Unproven(f"has a head that is a {kind}, and may do more than an nn.Linear")
     arguments = argument_names(module)
@@ -210,4 +253,5 @@ def find_loss(module: nn.Module) -> list[Swap]:
         "_labels_name": labels,
         "_labels_position": arguments.index(labels),
     }
-    return [Swap(head, Head, {"_deferral": None}), Swap(module, LanguageModel, facts)]
+    mixin = Head if is_linear else WrittenHead
+    return [Swap(head, mixin, {"_deferral": None}), Swap(module, LanguageModel, facts)]

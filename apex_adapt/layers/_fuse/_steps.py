@@ -63,8 +63,16 @@ def _indexed(of: Formula, _: Tensor, index: Any) -> Formula | None:
     return of.but(of.hidden[index])
 
 
-def _multiplied(of: Formula, _: Tensor, other: Any) -> Formula | None:
-    return of.but(factor=other) if _is_positive_number(other) else None
+def _multiplied(of: Formula, result: Tensor, other: Any) -> Formula | None:
+    """By a number, or by one for each class, which then scales the weight's rows."""
+    if _is_positive_number(other):
+        return of.but(factor=other)
+    rows = _reshaped(of, result) if _is_by_class(of, other) else None
+    if rows is None:
+        return None
+    factors = other.reshape(-1)
+    weight = (of.weight * factors[:, None]).to(of.weight.dtype)
+    return Formula(rows.hidden, weight, None if of.bias is None else of.bias * factors, of.scale)
 
 
 def _divided(of: Formula, _: Tensor, other: Any, rounding_mode: Any = None) -> Formula | None:
@@ -77,17 +85,19 @@ def _capped(of: Formula, _: Tensor) -> Formula | None:
 
 def _shifted(of: Formula, result: Tensor, other: Any, alpha: Any = 1) -> Formula | None:
     """By one number for each class, as BART's `final_logits_bias` is."""
-    classes = of.weight.shape[:1]
-    if of.cap or alpha != 1 or not is_ordinary(other) or not other.is_floating_point():
-        return None
-    if other.shape[-1:] != classes or other.numel() != classes[0]:
-        return None
-    rows = _reshaped(of, result)
+    rows = _reshaped(of, result) if alpha == 1 and _is_by_class(of, other) else None
     if rows is None:
         return None
-    bias = other.reshape(classes) / of.scale
+    bias = other.reshape(-1) / of.scale
     bias = bias if of.bias is None else of.bias + bias
     return Formula(rows.hidden, of.weight, bias, of.scale)
+
+
+def _is_by_class(of: Formula, other: Any) -> bool:
+    """Whether it has one float for each class, which no cap keeps from the weight and the bias."""
+    if of.cap or not is_ordinary(other) or not other.is_floating_point():
+        return False
+    return bool(other.shape[-1:] == of.weight.shape[:1] and other.numel() == len(of.weight))
 
 
 def _is_positive_number(value: Any) -> bool:
