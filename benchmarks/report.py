@@ -15,8 +15,8 @@ ROOT = Path(__file__).parent.parent
 PAGE, README = ROOT / "docs/performance.md", ROOT / "README.md"
 
 SECTIONS = {
-    "Whole steps": """smollm2 smollm2_lora whole_step whole_step_bf16 whole_step_small_vocabulary
-        whole_step_billion host_bound forward_cost against_fp32""",
+    "Whole steps": """smollm2 smollm2_lora smollm2_compiled whole_step whole_step_bf16
+        whole_step_small_vocabulary whole_step_billion host_bound forward_cost against_fp32""",
     "Memory": "fitting fitting_offloaded fitting_losses trl_lora_activations",
     "The update": "large gpt2 small python_calls",
     "Narrow state": "narrow storage_peer",

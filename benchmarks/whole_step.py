@@ -139,7 +139,11 @@ def smollm2_lora(shape: Shape = SMOLLM2) -> Iterator[Row]:
 
 
 def smollm2_compiled(shape: Shape = SMOLLM2) -> Iterator[Row]:
-    """The steps of SmolLM2-135M beside `torch.compile`, which takes minutes to compile them."""
+    """The steps of SmolLM2-135M beside `torch.compile`.
+
+    As the two steps beside eager, but stock is compiled, which takes minutes. The share in matmuls
+    and attention is that of two more steps, from `torch.profiler`.
+    """
     for name, build in (("whole", _smollm2), ("LoRA", _smollm2_with_lora)):
         recipes: dict[str, Recipe] = {
             f"torch.compile, {name}": partial(stock, compiled=True),

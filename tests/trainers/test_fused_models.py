@@ -88,6 +88,41 @@ def fine_tune(model, batch):
         optimizer.step()
 
 
+def nodes_of(loss):
+    nodes = {loss.grad_fn: None}
+    for node in (pending := [loss.grad_fn]):
+        parents = [p for p, _ in node.next_functions if p is not None and p not in nodes]
+        nodes.update(dict.fromkeys(parents))
+        pending += parents
+    return {"join" if hasattr(node, "backward_instead") else node.name() for node in nodes}
+
+
+LARGE_CALLS = {
+    "llama": {"join", "TwoProjectionsBackward", "GateAndProjectionBackward"},
+    "phi3": {"join", "GateAndProjectionBackward"},
+    "gpt2": {"join", "FusedBiasActBackward"},
+    "bert": {"FusedBiasActBackward"},
+    "vit": {"join", "FusedBiasActBackward"},
+}
+
+
+@pytest.mark.parametrize("family", LARGE_CALLS)
+def test_a_large_batch_takes_the_fused_backward_passes(family, profile_keys):
+    profile_keys(strict=True)
+    if family == "vit":
+        config = transformers.ViTConfig(**SIZES, image_size=32, patch_size=4)
+        model = transformers.ViTForImageClassification(config)
+        batch = {"pixel_values": torch.randn(8, 3, 32, 32), "labels": torch.randint(2, (8,))}
+    else:
+        config = transformers.AutoConfig.for_model(family, **SIZES, is_decoder=True)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        batch = dict.fromkeys(["input_ids", "labels"], torch.randint(3, VOCABULARY, (32, 16)))
+    fused = copy.deepcopy(with_random_norms(model))
+    layers.fuse_layers(fused)
+    assert nodes_of(fused(**batch).loss) >= LARGE_CALLS[family]
+    assert_close(outcome(fused, batch), outcome(model, batch), rtol=1e-4, atol=1e-5)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_fused_model_fine_tunes_and_generates_as_the_unfused_does(family, batch, profile_keys):
     profile_keys(strict=True)

@@ -66,7 +66,7 @@ class GatedMLP(Fused):
                 return None
             return project_twice(self._proofs, parts[0], member(self, action), projection)
         readers = [step for step in later if index + 1 in step.inputs]
-        if readers != later[:1] or not action.needs_no_cast(parts):
+        if readers != later[:1] or not isinstance(action, Gate) or not action.needs_no_cast(parts):
             return None
         y = gate_and_project(self._proofs, action.arguments(parts), projection, self._recomputes)
         return None if y is None else (None, y)

@@ -72,7 +72,8 @@ class _ProjectionTrial(Trial):
         if callee.real is _torch.nn_bindings.linear and not kwargs:
             return self._product(False, *args)
         if callee.real is torch.addmm and not kwargs and len(self._term_of(args[1]).shape) == 2:
-            return self._product(True, *args[1:], args[0])
+            bias, x, weight = args
+            return self._product(True, x, weight, bias)
         if isinstance(callee.real, nn.Module):
             self.refuse(_MORE)
         return super().call(callee, *args, **kwargs)

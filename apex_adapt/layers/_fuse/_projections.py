@@ -58,7 +58,7 @@ def bare_parameters(
     form = proofs.outcome(module, (id(module), *sizes), prove_projection, module, *sizes)
     if isinstance(form, str):
         return None
-    weight, bias = member(module, form.weight), form.bias and member(module, form.bias)
+    weight, bias = member(module, form.weight), member(module, form.bias) if form.bias else None
     if not all(_is_like(x, each) for each in (weight, bias) if each is not None):
         return None
     return weight.T if form.is_transposed else weight, bias

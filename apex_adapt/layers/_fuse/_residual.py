@@ -49,9 +49,15 @@ def _norm_behind(branch: Any, edge: tuple[Any, int]) -> Any:
     return None
 
 
+def _stream_for(x: Tensor) -> Any:
+    module = None if x.is_cpu else getattr(torch, x.device.type, None)
+    return getattr(module, "current_stream", lambda _: None)(x.device)
+
+
 class _Join:
     def __init__(self) -> None:
-        self._waiting: dict[int, Tensor] = {}  # by backward pass, since one may be broken off
+        # Each gradient with its stream. They go by backward pass, since one may be broken off.
+        self._waiting: dict[int, tuple[Tensor, Any]] = {}
 
     def take(self, place: int, gradients: tuple[Any, ...], _: Any) -> Any:
         """The add's hook."""
@@ -64,14 +70,17 @@ class _Join:
             return None
         if not runtime().serves_with("norm", layer_ops()["add_norm_backward"], dsum.device):
             return None
-        self._waiting[_torch.current_graph_task_id()] = dsum
+        self._waiting[_torch.current_graph_task_id()] = dsum, _stream_for(dsum)
         return tuple(None if index == place else each for index, each in enumerate(gradients))
 
     def __call__(self, ctx: Any, dy: Tensor | None, *of_statistics: Tensor | None) -> Any:
         """The norm's backward, or None for its own."""
-        dsum = self._waiting.pop(_torch.current_graph_task_id(), None) if self._waiting else None
-        if dsum is None:
+        if not self._waiting or _torch.current_graph_task_id() not in self._waiting:
             return None
+        dsum, its_stream = self._waiting.pop(_torch.current_graph_task_id())
+        if its_stream is not None and (stream := _stream_for(dsum)) != its_stream:
+            stream.wait_stream(its_stream)  # as autograd does for a gradient that it passes on
+            dsum.record_stream(stream)
         if any(gradient is not None for gradient in of_statistics):
             dx, *rest = norm_gradients(ctx, dy, *of_statistics)
             return dx + dsum, *rest
