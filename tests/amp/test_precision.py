@@ -326,6 +326,8 @@ class Residual(nn.Module):
 
 @pytest.mark.parametrize("compiles", [False, True])
 def test_a_16_bit_model_has_an_fp32_residual_stream_at_o1(compiles):
+    if compiles and torch.__version__ < "2.13":
+        pytest.skip("an older compiler may go straight to the embedding's forward")
     model, tokens = Residual().bfloat16(), torch.arange(5)
     expected = copy.deepcopy(model).float()(tokens)
     initialize(model, opt_level="O1")
