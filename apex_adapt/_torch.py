@@ -208,7 +208,9 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 
 def has_aliases(tensor: torch.Tensor) -> bool:
-    """Whether any other tensor or array holds its memory. The storage's own object is no alias."""
+    """Whether any other tensor or array may hold its memory. The storage's own object is none."""
+    if not hasattr(torch._C, "_storage_Use_Count"):  # Torch 2.7 has it only if built for CUDA.
+        return True
     storage = tensor.untyped_storage()
     return bool(_untyped._C._storage_Use_Count(storage._cdata) > 2)
 

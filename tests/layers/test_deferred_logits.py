@@ -21,6 +21,10 @@ from tests.layers.costs import matmul_flops
 
 CLASSES = 23
 
+counts_aliases = pytest.mark.skipif(
+    not hasattr(torch._C, "_storage_Use_Count"), reason="this torch has the head copy its weight"
+)
+
 
 class Model(nn.Module):
     def __init__(self, loss):
@@ -220,6 +224,7 @@ def test_logits_that_the_model_keeps_outlive_a_step_and_can_retain_their_gradien
         assert_close(*map(after_a_step, both(keep)))
 
 
+@counts_aliases
 def test_a_weight_that_changes_before_the_loss_is_refused():
     def swap(model, h, y):
         z = model.lm_head(h)
@@ -261,6 +266,7 @@ def test_a_write_that_leaves_no_trace_does_not_reach_them(alias_of, made, logits
     assert_close(*map(run, both(perturbed)))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="the compiler cannot trace the logits")
 def test_a_write_to_the_weight_does_not_reach_compiled_logits(logits_may_be_made):
     def perturbed(model, h, y):
         z = model.lm_head(h)
@@ -274,6 +280,7 @@ def test_a_write_to_the_weight_does_not_reach_compiled_logits(logits_may_be_made
         assert_close(ours, model(tokens, tokens))
 
 
+@counts_aliases
 @pytest.mark.parametrize("level", ["O0", "O1", "O2"])
 @pytest.mark.parametrize("calls", [1, 2])
 def test_ordinary_steps_do_not_copy_the_weight(level, calls):
