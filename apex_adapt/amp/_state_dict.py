@@ -5,10 +5,12 @@ from __future__ import annotations
 from itertools import chain
 from typing import Any, Iterator
 
+import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..combine._flat import standalone
+from ..gradients._arrivals import owners_of
 from ..weights._master import InOptimizer, OnHost, Separate, master_of
 from ._watched import is_watched
 
@@ -41,6 +43,8 @@ def load_masters(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
     """Follows the module's own loader, which has rounded the same values into the weights."""
     for name, weight in own_tensors(module):
         value, master = state.get(prefix + name), master_of(weight)
+        if isinstance(value, Tensor):
+            _give_to_shards(weight, value)
         if not isinstance(value, Tensor) or (master is None and not is_watched(weight)):
             continue
         if value.shape != weight.shape:
@@ -51,6 +55,16 @@ def load_masters(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
         # Narrow state's own state dict has the low bits that go with 16-bit weights.
         if master is not None and (is_wider or not isinstance(master, InOptimizer)):
             master.write(value)
+
+
+def _give_to_shards(weight: Tensor, value: Tensor) -> None:
+    """A value without low bits is a sharded run's own, whose masters are in its optimizer's state."""
+    for gradients in owners_of(weight):
+        if not (gradients.reducer.is_sharded and weight.requires_grad):
+            continue
+        is_wider = value.shape == weight.shape and value.element_size() > weight.element_size()
+        if is_wider and not torch.equal(value, value.to(weight.dtype).to(value.dtype)):
+            gradients._optimizer().set_fp32_weight(weight, value.detach().to(weight.device))
 
 
 def _is_saved_in_fp32(tensor: Tensor) -> bool:

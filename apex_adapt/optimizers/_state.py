@@ -219,13 +219,16 @@ def master_in_form(
 def full_value(entry: Mapping[str, Any], weight: Tensor) -> Tensor:
     """A new tensor with the weight, and the low bits that the entry has of it.
 
-    A remainder beside a wider weight was loaded from narrow state. It belongs to the elements that
+    Low bits beside a wider weight are from a time when it had 16. They belong to the elements that
     16 bits still hold exactly: any others have come from a more precise source.
     """
     weight, dtype = weight.detach(), full_precision(weight.dtype)
     if MASTER in entry:
         master = entry[MASTER].to(weight.device)
-        return torch.where(master.to(weight.dtype) == weight, master, weight)
+        is_same = master.to(weight.dtype) == weight
+        for half in REMAINDERS if weight.element_size() >= 4 else ():  # A device may lack bf16.
+            is_same |= master.cpu().to(half).to(weight.dtype).to(weight.device) == weight
+        return torch.where(is_same, master, weight)
     for half, key in REMAINDERS.items():
         if key in entry and weight.dtype in (half, dtype):
 

@@ -24,7 +24,7 @@ from ..dispatch._walk import attributes, same_objects
 from ..gradients._gradients import Gradients
 from ..gradients._overflow import share_flag
 from ..optimizers._engine import FusedOptimizer
-from ..optimizers._state import MASTER, MASTERS, REMAINDERS, master_of, write_weight
+from ..optimizers._state import MASTER, MASTERS, REMAINDERS, full_value, master_of, write_weight
 from ..optimizers._storage import Form
 from ..reduce._exchange import Exchange
 from ..reduce._shards import Sharding, Shards
@@ -314,10 +314,11 @@ class ShardedOptimizer(FusedOptimizer):
                 master_of(old.pieces[row], self.state[old.pieces[row]])
 
     def _drop_needless_masters(self) -> None:
-        """A state dict's masters wait for a cast, which may never come."""
+        """Masters wait for a cast that may never come, or outlast `amp.reset()`."""
         for piece, entry in self.state.items() if not self._plans else ():
-            if piece.itemsize >= 4:
-                entry.pop(MASTER, None)
+            if piece.itemsize >= 4 and MASTER in entry:
+                piece.data.copy_(full_value(entry, piece))
+                del entry[MASTER]
 
     def _join_state(self, keep: bool) -> dict[int, dict[str, Any]]:
         shards = self._exchange.shards

@@ -209,3 +209,21 @@ def test_a_wrapper_is_freed_at_once_and_can_be_copied(rank):
     reference = weakref.ref(net)
     del net
     assert reference() is None
+
+
+@pytest.mark.parametrize("storage", ["fp32", "16bit"])
+def test_shards_keep_the_low_bits_of_weights_that_are_loaded_later(rank, storage):
+    source, model = (nn.Linear(64, 64).to(apex_adapt.device()) for _ in range(2))
+    optimizer = parallel.DistributedFusedAdam(model.parameters(), lr=0, storage=storage)
+    initialize(model, optimizer, opt_level="O2", half_dtype=torch.bfloat16)
+    model.load_state_dict(source.state_dict())
+    model.load_state_dict(model.state_dict())
+    backward(model(torch.ones(64).to(apex_adapt.device())).sum(), optimizer)
+    optimizer.step()
+    assert torch.equal(optimizer.fp32_weight(model.weight), source.weight)
+    amp.reset()
+    assert torch.equal(optimizer.fp32_weight(model.weight), source.weight)
+    optimizer.zero_grad()
+    model(torch.ones(64).to(apex_adapt.device())).sum().backward()
+    optimizer.step()
+    assert torch.equal(model.weight, source.weight)
