@@ -220,7 +220,7 @@ def is_only_returned() -> bool:
     node = current_autograd_node()
     try:
         if node is not None:
-            torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+            torch._C._will_engine_execute_node(node)
     except RuntimeError:  # It refuses to answer for such a leaf.
         return True
     return False

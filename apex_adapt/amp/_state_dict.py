@@ -58,7 +58,7 @@ def load_masters(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
 
 
 def _give_to_shards(weight: Tensor, value: Tensor) -> None:
-    """A value without low bits is a sharded run's own, whose masters are in its optimizer's state."""
+    """A value without low bits is a sharded run's own, whose optimizer's state has them."""
     for gradients in owners_of(weight):
         if not (gradients.reducer.is_sharded and weight.requires_grad):
             continue

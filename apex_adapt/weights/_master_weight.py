@@ -126,8 +126,8 @@ def _call_on_masters(function: Any, types: Any, args: Any, kwargs: dict[str, Any
     name, owners = function.__name__, []
     if (name[-1] == "_" and name[-2:] != "__") or name in _OPERATORS or "out" in kwargs:
         written = _torch.tree_leaves(kwargs.get("out", (args[:1], kwargs)))
-        owners = [x._owner() for x in written if isinstance(x, MasterWeight)]
-        owners = [owner for owner in owners if owner and not owner.is_stepping]
+        found = (x._owner() for x in written if isinstance(x, MasterWeight))
+        owners = [owner for owner in found if owner and not owner.is_stepping]
     for owner in owners:
         owner.catch_up()
     if types == (MasterWeight,):
