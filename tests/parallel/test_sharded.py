@@ -163,7 +163,6 @@ def test_it_may_come_after_the_cast_and_outlive_amp(rank, half_dtype):
     optimizer.step()
     assert_masters_like(model, optimizer, whole.train([0]))
     amp.reset()
-    whole.model.load_state_dict(model.state_dict())
     train(model, optimizer, [1])
     assert_trained_like(model, whole.train([1], ranks=6))
 
