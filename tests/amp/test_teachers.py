@@ -135,9 +135,15 @@ def together(teacher, student):
     return initialize([teacher, student], sgd(student), **HALF)[1]
 
 
+def like_a_stack(teacher, student):
+    return initialize(nn.ModuleList([teacher, student, Encoder()]), sgd(student), **HALF)[1]
+
+
 @pytest.mark.parametrize("frozen", [True, False])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("prepare", [student_first, optimizer_later, without_amp, together])
+@pytest.mark.parametrize(
+    "prepare", [student_first, optimizer_later, without_amp, together, like_a_stack]
+)
 def test_it_follows_however_the_two_were_prepared(prepare, dtype, frozen):
     teacher, student = pair(dtype, frozen)
     _optimizer = prepare(teacher, student)
@@ -145,6 +151,16 @@ def test_it_follows_however_the_two_were_prepared(prepare, dtype, frozen):
     assert_follows(teacher)
     amp.reset()
     assert {(type(x), x.dtype) for x in teacher.parameters()} == {(nn.Parameter, dtype)}
+
+
+@pytest.mark.parametrize("way", ["lerp", "loading"])
+def test_it_follows_a_student_with_narrow_state(way):
+    teacher, student = pair()
+    initialize(teacher, **HALF)
+    optimizer = optimizers.FusedSGD(student.parameters(), lr=0.0, storage="16bit")
+    initialize(student, optimizer, **HALF)
+    average(teacher, student, way)
+    assert_follows(teacher)
 
 
 @pytest.mark.parametrize("combine_grad", [False, True])
