@@ -12,6 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from apex_adapt import layers, optimizers, profiler
+from apex_adapt.layers._fuse._sandbox import Sandbox
 from benchmarks.activations import saved_widths
 
 VOCABULARY = 61
@@ -86,6 +87,15 @@ def fine_tune(model, batch):
     for _ in range(8):
         yield outcome(model, batch)[0].item()
         optimizer.step()
+
+
+def test_nothing_is_proved_again_once_a_model_has_warmed_up(batch, monkeypatch):
+    """With the `kernels` package, each attention module has a rotary of its own."""
+    config = transformers.LlamaConfig(**{**SIZES, "num_hidden_layers": 12})
+    model = fused_copy(transformers.LlamaForCausalLM(config))
+    expected = [outcome(model, batch)[0] for _ in range(3)][-1]
+    monkeypatch.setattr(Sandbox, "__init__", lambda *_: pytest.fail("a trial has run"))
+    assert_close(outcome(model, batch)[0], expected)
 
 
 def nodes_of(loss):

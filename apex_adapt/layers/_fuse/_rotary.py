@@ -44,6 +44,8 @@ class RotaryAttention(Fused):
         finally:
             if len(scope) > scope.size:
                 scope.write_through()
+            if scope.is_outdated:  # Its proof may hold for only one module, so each takes its own.
+                vars(self).pop("_proofs", None)
 
 
 def find_rotary(module: nn.Module) -> list[Swap]:
@@ -96,6 +98,7 @@ class _Globals(dict):  # type: ignore[type-arg]
         self[_NAME] = self._rotate
         self._real, self._own_names, self._proofs = real, set(self), Proofs()
         self._shortcuts, self.size = Shortcuts(), len(self)
+        self.is_outdated = False  # whether a proof has had to be made again
 
     def __missing__(self, name: str) -> Any:
         return self._real[name]
@@ -116,7 +119,9 @@ class _Globals(dict):  # type: ignore[type-arg]
             shape, table = q.shape, cos.shape
             kind = (own, q.dtype, cos.dtype, shape[3], table[-1], len(table), q.device)
             key = (kind, autocast_state(q), options)
+            known = self._proofs.get(key)
             heads = self._proofs.outcome(None, key, _prove, own, tensors, args[4:], kwargs)
+            self.is_outdated |= known is not None and self._proofs.get(key) is not known
             if isinstance(heads, str):
                 reason = f"an attention that {heads}"
             elif _is_aligned(shape, k.shape, table, heads):
