@@ -205,7 +205,7 @@ def optimizer_steps(hook: Callable[..., None]) -> Iterator[None]:
 
 @Patch
 def added_groups(added: Callable[[Iterable[Any]], None]) -> Iterator[None]:
-    """Once a block has reached a plain leaf, on every release: nothing shows that one is trained."""
+    """Once a block has reached a plain leaf, on every release: nothing shows that it trains."""
     original = torch.optim.Optimizer.add_param_group
 
     @wraps(original, updated=())
