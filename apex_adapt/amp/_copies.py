@@ -24,7 +24,7 @@ from ._selection import is_scripted
 _trained = WeakIdKeyDictionary()  # the weights that a copied optimizer has
 
 
-class _TakesHalves(Tensor):
+class TakesHalves(Tensor):
     """An fp32 tensor that takes 16-bit operands even in `lerp_`. Only its aliases are like it."""
 
     @classmethod
@@ -53,13 +53,13 @@ def _call_keeping_class(func: Callable[..., Any], args: Any, kwargs: dict[str, A
 
 
 _call_uncompiled = _frames.under(None, _call_keeping_class)
-_torch.skip_frames_of(_TakesHalves.__torch_function__)
+_torch.skip_frames_of(TakesHalves.__torch_function__)
 
 _ALIASES = (Tensor.detach, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
 SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
-class _Alias(_TakesHalves):
+class _Alias(TakesHalves):
     """The `.data` of a copy's weight. It is saved and copied as a plain tensor."""
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -75,7 +75,7 @@ class Exact(type(nn.Parameter)):  # type: ignore[misc]
     __instancecheck__ = type.__instancecheck__
 
 
-class CopiedWeight(_TakesHalves, nn.Parameter, metaclass=Exact):
+class CopiedWeight(TakesHalves, nn.Parameter, metaclass=Exact):
     """A weight of a copy.
 
     Attributes:

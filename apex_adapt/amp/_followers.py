@@ -54,10 +54,11 @@ def watch() -> None:
     _watched.stop(trained)
     models = [model for setup in _amp_state.setups for model in setup.models] if trained else []
     modules = {x for model in models for x in model.modules() if isinstance(calls_of(x), Cast)}
+    left_out = ids | {id(x) for module in modules for x in _below_trained_blocks(module, ids)}
     holders: dict[Tensor, WeakSet[nn.Module]] = {}
     for module in modules:
         for weight in module.parameters():
-            if id(weight) not in ids and _may_watch(weight) and weight.shape in shapes:
+            if id(weight) not in left_out and _may_watch(weight) and weight.shape in shapes:
                 holders.setdefault(weight, WeakSet()).add(module)
     for twin, its_holders in holders.items():
         _watched.watch(twin, partial(_follow, its_holders))

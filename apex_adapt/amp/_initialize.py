@@ -22,7 +22,7 @@ from ..gradients._gradients import zero_for_module
 from ..optimizers._storage import HALVES
 from ..reduce import _torch_ddp as _ddp
 from ..reduce._combine_ddp import AVERAGED_TWICE, forget_equal, start_equal
-from ..weights._master_weight import MasterWeight
+from ..weights._master_weight import MasterView, MasterWeight
 from ..weights._weight import Weight
 from . import (
     _casts,
@@ -34,6 +34,7 @@ from . import (
     _model,
     _optimizer,
     _outsiders,
+    _watched,
     _widen,
 )
 from ._admission import keeps_masters
@@ -261,6 +262,9 @@ def _make_newest(setup: Setup) -> None:
     _set_process_wide_effects()
 
 
+_OUR_TENSORS = Weight, MasterWeight, MasterView, _copies.TakesHalves, _watched.Watched
+
+
 def _set_process_wide_effects() -> None:
     setups = _amp_state.setups
     casting = next((setup for setup in setups if setup.options.patch_torch_functions), None)
@@ -278,6 +282,7 @@ def _set_process_wide_effects() -> None:
         _patches.traced_attributes.apply()
     if setups:
         _patches.foreach_types.apply(MasterWeight, Weight)
+        _patches.new_parameters.apply(*_OUR_TENSORS)
         _patches.fake_gradients.apply()
         _patches.module_zero_grad.apply(zero_for_module)
         _patches.norm_clip.apply(_torch_clip.fusing)

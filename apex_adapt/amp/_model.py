@@ -124,10 +124,14 @@ def prepare(
 def _put_on_autocast(model: nn.Module, selection: Selection, options: Options) -> None:
     """A submodule without weights, such as a metric, is cast only when the model calls it."""
     spoils_export = _calls.forward_spoils_export(model)
+    # transformers' code is written for an fp32 stream. Other code may mix it with 16-bit weights.
+    owners = (module for module in model.modules() if hasattr(module, "get_input_embeddings"))
+    takes_fp32 = {module for owner in owners for module in owner.modules()}
     for module in model.modules():
         is_root, is_kept = module is model, module in selection.in_fp32
         if is_root or next(module.parameters(), None) is not None:
-            is_half = any(weight.dtype in HALVES for weight in module.parameters(recurse=False))
+            own = module.parameters(recurse=False)
+            is_half = module in takes_fp32 and any(weight.dtype in HALVES for weight in own)
             widens = is_half and isinstance(module, nn.Embedding)
             mixes = is_half and _is_custom_layer_norm(module)
             calls = _calls.Autocast(

@@ -12,6 +12,8 @@ from torch.optim import Optimizer
 from .. import _torch
 from ..gradients._block import Block
 from ..gradients._gradients import Gradients
+from ..weights._master import unsettled
+from ..weights._masters import publish
 from . import _optimizer
 from ._casts import disable_casts
 from ._scaler import LossScaler
@@ -111,6 +113,9 @@ def master_params(optimizer: Optimizer) -> Iterator[Tensor]:
 def _show_masters(gradients: Gradients) -> None:
     """Between backward and the step a script is after the gradients, and this would be wasted."""
     masters = gradients.refresh().masters
+    publish(
+        list(unsettled), keeps_watching=True
+    )  # A state dict's entries may have been written to.
     if gradients.is_stepped:
         masters.watch()
 

@@ -6,6 +6,7 @@ An update that 16 bits round away leaves no trace afterwards, so it has to be se
 from __future__ import annotations
 
 import copy
+import weakref
 from contextlib import contextmanager
 from typing import Any, Callable, Iterable, Iterator, NamedTuple
 
@@ -23,6 +24,7 @@ from ._nested import leaves, map_leaves
 _Call = Callable[..., Any]
 
 _listeners = WeakIdKeyDictionary()  # by weight
+_views = WeakIdKeyDictionary()  # weak references to each weight's, from the oldest on
 _traced = WeakIdKeyDictionary()  # the version of each weight that the compiler has looked at
 
 _GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
@@ -32,7 +34,7 @@ _WRITES = {
 } - {"requires_grad_", "share_memory_", "detach_"}
 
 
-class _Watched(Tensor):
+class Watched(Tensor):
     @classmethod
     def __torch_function__(cls, func: _Call, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not torch.compiler.is_dynamo_compiling():
@@ -43,7 +45,7 @@ class _Watched(Tensor):
             return func(*args, **kwargs or {})
 
 
-class WatchedWeight(_Watched, nn.Parameter, metaclass=Exact):
+class WatchedWeight(Watched, nn.Parameter, metaclass=Exact):
     """Its copies are plain, as is what a library makes with `type(weight)(data)`."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -65,7 +67,7 @@ class _Origin(NamedTuple):
     kwargs: dict[str, Any]
 
 
-class WatchedView(_Watched):
+class WatchedView(Watched):
     """A watched weight's memory, as its `.data`, a state dict's entry or a slice."""
 
     _origin: _Origin
@@ -75,6 +77,9 @@ class WatchedView(_Watched):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _plain(self).__reduce_ex__(protocol)
+
+    def __format__(self, spec: str) -> str:
+        return format(_plain(self), spec)
 
 
 def watch(weight: Tensor, listener: Callable[[Tensor], None]) -> None:
@@ -93,6 +98,10 @@ def stop(weights: Iterable[Tensor] | None = None) -> None:
         if _listeners.pop(weight, None) is not None:
             _traced.pop(weight, None)
             _set_class(weight, nn.Parameter)
+            for view in _views_of(weight):
+                del view._origin
+                view.__class__ = Tensor  # type: ignore[assignment]
+            _views.pop(weight, None)
 
 
 def look_for_compiled_writes() -> None:
@@ -139,17 +148,18 @@ def _call(func: _Call, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     written = _written_by(func, args, kwargs)
     is_publishing = func is Tensor.copy_ and _is_from_master(*args)
     if not is_publishing and (written or types != (WatchedWeight,)):
-        weights = [_weight_of(x) for x in leaves(written) if isinstance(x, _Watched)]
-        has_told = [_tell_listener(weight) for weight in weights]
-        if _renew_views((args, kwargs)) or any(has_told):
+        weights = [_weight_of(x) for x in leaves(written) if isinstance(x, Watched)]
+        for weight in weights:
+            _tell_listener(weight)
+        if weights:
             return func(*args, **kwargs)
-        if not all(issubclass(x, _Watched) or x in (Tensor, nn.Parameter) for x in types):
+        if not all(issubclass(x, Watched) or x in (Tensor, nn.Parameter) for x in types):
             # Another subclass has rules of its own.
             return func(*map_leaves(_plain, args), **map_leaves(_plain, kwargs))
     with _torch.DisableTorchFunctionSubclass():
         result = func(*args, **kwargs)
         first = args[0] if args else None
-        if not (isinstance(first, _Watched) and is_watched(_weight_of(first))):
+        if not isinstance(first, Watched):
             return result
         if is_publishing:
             _pass_over_writes(_weight_of(first))
@@ -157,13 +167,15 @@ def _call(func: _Call, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             _traced.setdefault(first, first._version)
         elif type(result) is Tensor and _is_view(result, first):
             result.__class__ = WatchedView
-            vars(result)["_origin"] = _Origin(_weight_of(first), func, args, kwargs)
+            weight = _weight_of(first)
+            vars(result)["_origin"] = _Origin(weight, func, args, kwargs)
+            _views[weight] = list(map(weakref.ref, [*_views_of(weight), result]))
     return result
 
 
 _call_uncompiled = _frames.under(None, _call)
 _call_eagerly = _torch.disable_dynamo(_call)  # which breaks the graph
-_torch.skip_frames_of(_Watched.__torch_function__)
+_torch.skip_frames_of(Watched.__torch_function__)
 
 
 def _is_view(result: Tensor, of: Tensor) -> bool:
@@ -182,31 +194,27 @@ def _is_from_master(target: Tensor, source: Any = None, *_: Any) -> bool:
     return bool(_torch.is_alias_of(source, master.values))
 
 
-def _tell_listener(weight: Tensor) -> bool:
-    """Returns whether it had one."""
+def _views_of(weight: Tensor) -> list[WatchedView]:
+    return [view for reference in _views.get(weight, ()) if (view := reference()) is not None]
+
+
+def _tell_listener(weight: Tensor) -> None:
+    """The views that share the weight's memory go with it, if it is given other memory."""
     listener = _listeners.get(weight)
-    if listener is not None:
-        stop([weight])
-        with torch.inference_mode(False), torch.no_grad():
-            listener(weight)
-    return listener is not None
-
-
-def _renew_views(values: Any) -> bool:
-    """Remakes the views of weights that are no longer watched. Returns whether there were any."""
-    views = [x for x in leaves(values) if isinstance(x, WatchedView)]
-    stale = {id(x): x for x in views if not is_watched(x._origin.weight)}
-    for view in stale.values():
-        _, func, args, kwargs = vars(view).pop("_origin")
-        view.__class__ = Tensor  # type: ignore[assignment]
-        view.data = renewed = func(*args, **kwargs)
-        view.__class__ = type(renewed)
-    return bool(stale)
+    if listener is None:
+        return
+    with _torch.DisableTorchFunctionSubclass():
+        views = [(x, x._origin) for x in _views_of(weight) if _torch.is_alias_of(x, weight)]
+    stop([weight])
+    with torch.inference_mode(False), torch.no_grad():
+        listener(weight)
+        for view, (_, func, args, kwargs) in views:
+            view.data = renewed = func(*args, **kwargs)
+            view.__class__ = type(renewed)
 
 
 def _plain(value: Any) -> Any:
-    if not isinstance(value, _Watched):
+    if not isinstance(value, Watched):
         return value
-    _renew_views(value)
     with _torch.DisableTorchFunctionSubclass():
         return value.as_subclass(Tensor)

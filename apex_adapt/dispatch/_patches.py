@@ -145,6 +145,26 @@ def foreach_types(*classes: type) -> Iterator[None]:
 
 
 @Patch
+def new_parameters(*classes: type) -> Iterator[None]:
+    """Under amp, on every release: `Parameter(x)` raises for a subclass, or keeps its class."""
+    parameter: Any = torch.nn.Parameter
+    original = vars(parameter)["__new__"]
+
+    @wraps(original.__func__)
+    def new(cls: type, data: Any = None, requires_grad: bool = True) -> Any:
+        if issubclass(type(data), classes):  # In torch 2.4 any parameter is an instance of all.
+            with _torch.DisableTorchFunctionSubclass():
+                data = torch.Tensor.detach(data)
+        return original.__func__(cls, data, requires_grad)
+
+    parameter.__new__ = staticmethod(new)
+    try:
+        yield
+    finally:
+        parameter.__new__ = original
+
+
+@Patch
 def module_zero_grad(clear: Callable[[Iterable[Any], bool], None]) -> Iterator[None]:
     """Under amp, on every release: it reads each `.grad` that it drops, which would unscale it."""
     original = torch.nn.Module.zero_grad

@@ -197,6 +197,9 @@ class MasterView(Tensor):
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
         return repr(self._plain())
 
+    def __format__(self, spec: str) -> str:
+        return format(self._plain(), spec)
+
     def _plain(self) -> Tensor:
         with _torch.DisableTorchFunctionSubclass():
             if owner := self._owner():

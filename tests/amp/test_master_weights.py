@@ -154,6 +154,19 @@ def test_writes_to_both_sides_compose():
     assert twins.model.weights[0].tolist() == [1] * 3 + [0] * 67
 
 
+@pytest.mark.parametrize("take", [lambda x: x, lambda x: x.data, lambda x: x[:]])
+def test_any_weight_of_amps_makes_a_plain_parameter_and_prints(take):
+    model, teacher = mlp(), mlp()
+    optimizer = build("FusedAdam", model.parameters())
+    initialize(model, optimizer, opt_level="O2")
+    initialize(teacher, opt_level="O2")
+    weights = [each[0].bias for each in (model, teacher, copy.deepcopy(model))]
+    for weight in (*weights, amp.master_of(model[0].bias)):
+        made = nn.Parameter(take(weight))
+        assert (type(made), made.data_ptr()) == (nn.Parameter, weight.data_ptr())
+        assert f"{take(weight)[0]:.3f}" == f"{made[0]:.3f}"
+
+
 class Tagged(torch.Tensor):
     pass
 

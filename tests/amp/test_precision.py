@@ -314,6 +314,8 @@ def test_a_kept_head_computes_and_returns_fp32(opt_level):
 
 
 class Residual(nn.Module):
+    get_input_embeddings = None  # as transformers' models have
+
     def __init__(self):
         super().__init__()
         self.embed, self.layer = nn.Embedding(5, 6), nn.Linear(6, 6)
@@ -339,6 +341,13 @@ def test_a_16_bit_model_has_an_fp32_residual_stream_at_o1(compiles):
     torch._dynamo.reset()
 
 
+def test_any_other_16_bit_model_may_mix_its_embeddings_with_its_weights():
+    model = nn.Sequential(nn.Embedding(5, 6), nn.BatchNorm1d(6)).bfloat16()
+    expected = copy.deepcopy(model)(torch.arange(5))
+    initialize(model, opt_level="O1")
+    torch.testing.assert_close(model(torch.arange(5)), expected)
+
+
 def test_a_norm_that_turns_autocast_off_takes_that_stream():
     class Norm(nn.LayerNorm):
         def forward(self, x):
@@ -346,6 +355,7 @@ def test_a_norm_that_turns_autocast_off_takes_that_stream():
                 return super().forward(x)
 
     model, tokens = nn.Sequential(nn.Embedding(5, 6), Norm(6)).bfloat16(), torch.arange(5)
+    model.get_input_embeddings = lambda: model[0]
     expected = copy.deepcopy(model).float()(tokens)
     initialize(model, opt_level="O1")
     torch.testing.assert_close(model(tokens).float(), expected, atol=0.02, rtol=0)

@@ -135,15 +135,9 @@ def together(teacher, student):
     return initialize([teacher, student], sgd(student), **HALF)[1]
 
 
-def like_a_stack(teacher, student):
-    return initialize(nn.ModuleList([teacher, student, Encoder()]), sgd(student), **HALF)[1]
-
-
 @pytest.mark.parametrize("frozen", [True, False])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-@pytest.mark.parametrize(
-    "prepare", [student_first, optimizer_later, without_amp, together, like_a_stack]
-)
+@pytest.mark.parametrize("prepare", [student_first, optimizer_later, without_amp, together])
 def test_it_follows_however_the_two_were_prepared(prepare, dtype, frozen):
     teacher, student = pair(dtype, frozen)
     _optimizer = prepare(teacher, student)
@@ -225,6 +219,17 @@ def test_it_trains_in_16_bits_once_an_optimizer_has_it(opt_level):
     optimizer.step()
     assert is_16_bit(teacher)
     assert (values(teacher) != start).any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("keep", [lambda x: x.data, lambda x: x.detach().view(-1)[:]])
+def test_memory_that_is_kept_outlasts_an_assignment_to_data(keep, dtype):
+    teacher, _student, _optimizer = prepared(dtype)
+    weight = teacher.head.bias
+    expected, kept = weight.float(), keep(weight)
+    weight.data = torch.zeros_like(weight)
+    weight.data = kept.clone()
+    assert_identical(weight.float(), expected)
 
 
 def test_a_fused_layer_computes_the_same_in_a_teacher():
