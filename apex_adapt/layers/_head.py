@@ -7,8 +7,8 @@ from typing import Any, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
+from .. import _torch
 from ..dispatch._runtime import runtime
 from ._arguments import PLAIN_TYPES, check_device, dtype_or_type, is_transformed
 from ._dense import check_dense
@@ -41,7 +41,9 @@ def check_head_options(softcap: float | None, scale: float, chunk_size: int | No
 
 
 def all_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return F.linear(hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+    bias = None if bias is None else bias.to(dtype)
+    logits: Tensor = _torch.nn_bindings.linear(hidden.to(dtype), weight.to(dtype), bias)
+    return logits
 
 
 def all_gradients(dlogits: Tensor, inputs: Sequence[Any], wanted: Sequence[bool]) -> Any:

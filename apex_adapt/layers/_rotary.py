@@ -177,10 +177,12 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor, parts: int, backward: bool) -> 
     """The rotation itself, by tables that broadcast to x's leading channels."""
 
     def rotate(t: Tensor) -> Tensor:
-        a, b = t.unflatten(-1, (parts, 2, -1)).unbind(-2)
-        return torch.stack([-b, a], -2).flatten(-3)
+        a, b = t.view(*t.shape[:-1], parts, 2, width // (2 * parts)).unbind(-2)
+        return torch.stack([-b, a], -2).reshape(t.shape)
 
-    t, rest = wide(x[..., : cos.shape[-1]]), x[..., cos.shape[-1] :]
+    # Batched gradients have no rule for `flatten`, `unflatten` or an index that takes everything.
+    width = cos.shape[-1]
+    t, rest = wide(x.narrow(-1, 0, width)), x.narrow(-1, width, x.shape[-1] - width)
     y = t * cos - rotate(t * sin) if backward else t * cos + rotate(t) * sin
     return torch.cat([y.to(x.dtype), rest], -1) if rest.shape[-1] else y.to(x.dtype)
 

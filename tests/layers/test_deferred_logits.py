@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from apex_adapt import amp, layers, optimizers
 from tests.layers.costs import matmul_flops
+from tests.layers.test_projections import OBSERVERS, other_data
 
 CLASSES = 23
 
@@ -481,3 +482,46 @@ def test_a_compiled_loss_takes_the_logits_of_an_eager_model(logits_may_be_made):
     for use in (entropy, lambda z, y: torch.logsumexp(z, -1).sum()):
         loss = torch.compile(use, backend="aot_eager")
         assert_close(*map(outcome, both(lambda m, h, y, loss=loss: loss(m.lm_head(h), y))))
+
+
+def test_a_head_that_writes_its_weight_and_restores_it_makes_the_logits_and_says_so():
+    def binarized(head, x, linear):
+        real = head.weight.data.clone()
+        head.weight.data.sign_()
+        logits = linear(x)
+        head.weight.data.copy_(real)
+        return logits
+
+    with pytest.warns(UserWarning, match="alias of (its|the head's) weight"):
+        assert_close(*map(outcome, with_a_written_head(binarized)))
+
+
+def outcome_within(around, model):
+    def call(*args):
+        with around(model):
+            return model(*args)
+
+    return outcome(model, call)
+
+
+def test_data_that_is_replaced_before_backward_gives_the_unfused_gradients():
+    assert_close(*(outcome_within(other_data, model) for model in both(plain)))
+
+
+@pytest.mark.parametrize("code", [None, HEADS["in fp32"], with_an_adapter])
+def test_a_patched_linear_applies_to_the_head_once(code, logits_may_be_made):
+    models = both(plain) if code is None else with_a_written_head(code)
+    assert_close(*(outcome_within(OBSERVERS["a patched function"], model) for model in models))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="compiled autograd has another interface")
+@pytest.mark.filterwarnings("ignore")  # the compiler's, of what it cannot trace
+@pytest.mark.parametrize("name", ["two losses", "hooked last"])
+def test_compiled_autograd_has_the_unfused_gradients(name):
+    fused, model = both(lambda model, h, y: USES[name](model.lm_head(h), y))
+    tokens = torch.arange(10).view(2, 5)
+    loss = fused(tokens, tokens + 3)
+    torch.compiler.reset()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    assert_close([param.grad for param in fused.parameters()], outcome(model)[1])

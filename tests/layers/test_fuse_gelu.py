@@ -14,7 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 from apex_adapt import amp, layers
 from tests.layers.test_fuse_gates import WrittenGELU
-from tests.layers.test_projections import OBSERVERS, WIDTH, inputs, outcome
+from tests.layers.test_projections import MLP as GatedMLP
+from tests.layers.test_projections import OBSERVERS, WIDTH, inputs, other_data, outcome, own_nodes
 from tests.layers.test_recompute import watch_inputs
 from tests.training import assert_identical
 
@@ -159,3 +160,23 @@ def test_the_result_of_a_written_gelu_is_still_made_again_with_the_same_bits():
 
     model = MLP(WrittenGELU)
     assert_identical(run(True), run(False))
+
+
+@pytest.mark.parametrize("up", [lambda: None, Transposed])
+def test_data_that_is_replaced_before_backward_gives_the_unfused_gradients(up):
+    assert_alike(MLP(up=up()), True, other_data)
+
+
+def test_a_patched_linear_does_not_reach_a_projection_that_never_calls_it():
+    assert_alike(MLP(up=Transposed()), True, OBSERVERS["a patched function"])
+
+
+@pytest.mark.parametrize("around", [other_data, OBSERVERS["a patched function"]])
+def test_so_it_is_with_transposed_projections_around_a_gate(around):
+    model = GatedMLP()
+    for name in ("gate", "up", "down"):
+        setattr(model, name, projection := Transposed())
+        projection.in_features = projection.out_features = WIDTH
+    ours, stock = (outcome(each, partial(around, each)) for each in both(model))
+    assert_close(ours, stock, rtol=1e-4, atol=1e-4)
+    assert len(own_nodes(ours[0])) == 2

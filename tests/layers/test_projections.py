@@ -178,3 +178,21 @@ def test_a_layer_of_llama_3_moves_so_many_widths_of_bytes_a_token(recompute, mos
     pytest.importorskip("transformers")
     monkeypatch.setattr(amp._widen, "is_slow", lambda _: False)
     assert most - 1 < layer_traffic("fused", 128, recompute)[1] <= most
+
+
+@contextmanager
+def other_data(model):
+    """As a quantizer does that gives the real values back before backward."""
+    real = {parameter: parameter.data for parameter in model.parameters()}
+    for parameter, data in real.items():
+        parameter.data = data.sign() * data.abs().mean()
+    yield
+    for parameter, data in real.items():
+        parameter.data = data
+
+
+@pytest.mark.parametrize("kind", [MLP, PackedMLP])
+def test_data_that_is_replaced_before_backward_gives_the_unfused_gradients(kind):
+    ours, stock = (outcome(m, lambda m=m: other_data(m)) for m in both(kind()))
+    assert_close(ours, stock)
+    assert own_nodes(ours[0])

@@ -181,3 +181,43 @@ def test_an_fp32_residual_is_joined_under_autocast():
 def test_a_norm_that_the_profile_gives_to_another_backend_stays_there(profile_keys):
     profile_keys(ops={"norm": "cpu", "add_norm": "reference"})
     assert joins(both()[0]) == 0
+
+
+@pytest.mark.parametrize("kind", [layers.FusedLayerNorm, layers.FusedRMSNorm])
+def test_a_norm_that_saved_its_output_has_the_unfused_gradients(kind):
+    norms = iter([kind(WIDTH, memory_efficient=True), nn.LayerNorm(WIDTH)])
+    assert_alike(lambda _, loss: loss.backward(), plain, lambda _: next(norms))
+
+
+def halve_first(gradients, _):
+    return gradients[0] / 2, *gradients[1:]
+
+
+def halve_for_norms(module, *gradients):
+    return halve_first(*gradients) if isinstance(module, nn.LayerNorm) else None
+
+
+@pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
+@pytest.mark.parametrize("is_global", [False, True])
+def test_a_deprecated_hook_on_a_norm_sees_only_the_norms_gradient(is_global, monkeypatch):
+    def gradient(model):
+        everywhere = nn.modules.module.register_module_backward_hook
+        with (everywhere if is_global else model.norm.register_backward_hook)(halve_for_norms):
+            return torch.autograd.grad(model(tokens), model.x)
+
+    monkeypatch.setattr(nn.modules.module, "_global_is_full_backward_hook", None)
+    tokens = torch.randn(TOKENS, WIDTH)
+    assert_close(*map(gradient, both(plain, nn.LayerNorm)))
+
+
+@pytest.mark.parametrize("name", ["normed", "total"])
+def test_a_hook_put_on_a_node_after_forward_sees_the_unfused_gradients(name):
+    def keep(block, x):
+        block.normed = block.norm(x)
+        return x + block.inner(block.normed)
+
+    def use(model, loss):
+        getattr(model, name).grad_fn.register_hook(halve_first)
+        loss.backward()
+
+    assert_alike(use, keep, nn.LayerNorm)

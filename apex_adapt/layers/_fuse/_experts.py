@@ -9,6 +9,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._experts import experts
@@ -68,7 +69,11 @@ def _arguments(
     if not all(is_ordinary(x) and x.dtype in FLOATS for x in (hidden, *matrices)):
         note_unfused("mixture", hidden, "a sharded or quantized expert")
         return None
-    gate_up, down = (x.mT if module.is_transposed else x for x in matrices)
+    gate_up, down = matrices
+    if module.is_transposed:
+        gate_up, down = gate_up.mT, down.mT
+    elif torch.is_grad_enabled():  # Its own code saves views, which a new `.data` does not reach.
+        gate_up, down = gate_up.view_as(gate_up), down.view_as(down)
     gate = module._gate_for(gate_up.shape[1], hidden)
     return (gate_up, down, KERNELS[gate.activation]) if gate and gate.gate_first else None
 

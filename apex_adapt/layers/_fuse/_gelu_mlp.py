@@ -6,7 +6,6 @@ import re
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from ...dispatch._layer_contract import layer_ops
 from ...dispatch._runtime import runtime
@@ -49,7 +48,8 @@ class GeluMLP(Fused):
             return None
         if runtime().leaves_to_torch("bias_act", "gelu_mlp", x):
             return None
-        y = bias_act(F.linear(narrowed(x), narrowed(weight)), bias, KERNELS[gelu.activation])
+        # Backward reads the bias, which the unfused model is free to change before then.
+        y = bias_act(narrowed(x) @ narrowed(weight), bias.clone(), KERNELS[gelu.activation])
         # Its result is made again where the activation, called by itself, would have that done.
         is_offered = any(isinstance(child, WrittenGelu) for child in self.children())
         if is_offered and self._recomputes and _recompute.is_worth_freeing(y):

@@ -26,6 +26,7 @@ class HeldWeight:
         # FSDP frees a unit's weight when the unit returns.
         self._copies = any(map(_is_sharded, path[1:]))
         self._viewed: list[Tensor] = []
+        self.aliases = 0  # how many have been taken
         listen(self)
 
     @staticmethod
@@ -44,6 +45,7 @@ class HeldWeight:
     def note_alias(self, tensor: Tensor) -> None:
         if _overlaps(tensor, [self._head._parameters.get("weight"), *self._viewed]):
             self._copies = True
+            self.aliases += 1
         if _overlaps(tensor, self._viewed):
             self._viewed = []
             for projection in self._projections:

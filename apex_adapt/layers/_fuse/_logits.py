@@ -22,7 +22,7 @@ from .._linear_cross_entropy import linear_cross_entropy
 from .._logit_loss import capped
 from ._lazy import LazyTensor, Lineage, in_memory, name_of, with_memory
 from ._steps import STEPS, Formula
-from ._swap import is_ordinary
+from ._swap import is_autograd_compiled, is_ordinary
 
 _NEED_NO_VALUES = {
     *("shape", "size", "dim", "ndim", "numel", "__len__", "stride", "is_contiguous", "layout"),
@@ -53,7 +53,7 @@ class Projection:
         self.use: str | None = None  # the first thing that needed their values
 
     def logits(self, of: Formula) -> Tensor:
-        return self.labelled(F.linear(of.hidden, of.weight, of.bias), of)
+        return self.labelled(_torch.nn_bindings.linear(of.hidden, of.weight, of.bias), of)
 
     def step(self, func: Any, args: Any, kwargs: Any) -> Any:
         return func(*args, **kwargs)
@@ -285,10 +285,23 @@ class _Junction(torch.autograd.Function):
     def forward(ctx: Any, loss: Tensor, logits: Tensor, *rest: Any) -> Tensor:
         ctx.save_for_backward(*rest[:4])
         ctx.constants = rest[4:]
+        ctx.inputs = [
+            (x.shape, x.dtype) if wanted else None
+            for x, wanted in zip((loss, logits, *rest), ctx.needs_input_grad)
+        ]
         return loss.clone()
 
     @staticmethod
     def backward(ctx: Any, dloss: Tensor) -> Any:
+        gradients = list(_Junction._gradients(ctx, dloss))
+        if is_autograd_compiled():  # Its graph adds up gradients without a look for None.
+            for place, like in enumerate(ctx.inputs):
+                if like is not None and gradients[place] is None:
+                    gradients[place] = dloss.new_zeros(like[0], dtype=like[1])
+        return tuple(gradients)
+
+    @staticmethod
+    def _gradients(ctx: Any, dloss: Tensor) -> Any:
         scale, cap, projection, options = ctx.constants
         if not projection.is_watched:
             return dloss, *[None] * 9

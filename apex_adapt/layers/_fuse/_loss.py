@@ -12,6 +12,7 @@ from typing import Any, Iterator
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from ... import _torch
@@ -64,6 +65,10 @@ class Deferral:
 
     _project_eagerly = _torch.disable_dynamo(_project)
 
+    def aliases(self) -> int:
+        """How many aliases of the head's weight the model has taken."""
+        return 0 if self.held is None else self.held.aliases
+
     def close(self) -> None:
         self.held = None
         for projection in self.projections:
@@ -81,6 +86,9 @@ class Head(Fused):
     def _fused_forward(self: Any, input: Tensor) -> Any:
         deferral = self._deferral
         if deferral is None:
+            return self._own_forward(input)
+        if F.linear is not _torch.nn_bindings.linear:
+            deferral.obstacle = "F.linear has been replaced"
             return self._own_forward(input)
         logits = deferral.defer(input, self.weight, self.bias)
         return self._own_forward(input) if logits is None else logits
@@ -104,6 +112,7 @@ class _Deferring(TorchFunctionMode):
     def __init__(self, deferral: Deferral, classes: int) -> None:
         super().__init__()
         self._deferral, self._classes = deferral, classes
+        self._aliases = deferral.aliases()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         logits = self._deferred(*args) if func is _torch.nn_bindings.linear and not kwargs else None
@@ -112,6 +121,10 @@ class _Deferring(TorchFunctionMode):
     def _deferred(self, hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
         classes = (self._classes,)
         if weight.shape[:-1] != classes or (bias is not None and bias.shape != classes):
+            return None
+        if self._deferral.aliases() != self._aliases:
+            # It may write again before backward, which must then see that and not a copy.
+            self._deferral.obstacle = "the head takes an alias of its weight"
             return None
         return self._deferral.defer(hidden, weight, bias)
 

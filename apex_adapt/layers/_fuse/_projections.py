@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from ... import _torch
 from ...amp import _casts
@@ -48,7 +47,8 @@ def bare_parameters(
 ) -> tuple[Tensor, Tensor | None] | None:
     """The weight and the bias, if the module's call on x is `F.linear` and nothing can observe it.
 
-    With a `width`, that is on a tensor like x whose rows are so wide.
+    With a `width`, that is on a tensor like x whose rows are so wide. The weight is [in, out], and
+    is what the module's own product would save: a view keeps its values if `.data` is replaced.
     """
     if _torch.has_hooks(module) or type(module).__call__ is not nn.Module.__call__:
         return None
@@ -61,7 +61,7 @@ def bare_parameters(
     weight, bias = member(module, form.weight), member(module, form.bias) if form.bias else None
     if not all(_is_like(x, each) for each in (weight, bias) if each is not None):
         return None
-    return weight.T if form.is_transposed else weight, bias
+    return weight if form.is_transposed else weight.t(), bias
 
 
 def _is_like(x: Tensor, parameter: Tensor) -> bool:
@@ -94,7 +94,7 @@ class TwoProjections(torch.autograd.Function):
             for dy, weight, place in zip(gradients, weights, (1, 3)):
                 dparameters += _of_parameters(dy, x, *ctx.needs_input_grad[place : place + 2])
                 if dy is not None:
-                    dx = _accumulate(dx, _rows(dy), weight)
+                    dx = _accumulate(dx, _rows(dy), weight.t())
         return None if dx is None else dx.view(ctx.shape), *dparameters
 
 
@@ -116,7 +116,7 @@ class GateAndProjection(torch.autograd.Function):
         gate, up, weight, kept = ctx.saved_tensors
         remakes = kept is None or torch.is_grad_enabled()  # What was kept is in no graph.
         with _torch.DisableAutocast():
-            dy = _rows(dout).mm(weight).view(*gate.shape[:-1], weight.shape[1])
+            dy = _rows(dout).mm(weight.t()).view(*gate.shape[:-1], len(weight))
             dgate, dup, y = gated_backward(dy, gate, up, ctx.activation, remakes)
             del dy
             dparameters = _of_parameters(dout, y if remakes else kept, *ctx.needs_input_grad[2:4])
@@ -125,15 +125,15 @@ class GateAndProjection(torch.autograd.Function):
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
     """As no view, since autograd forbids writes to a view that a `Function` has returned."""
-    y = F.linear(_rows(x), weight, bias)
-    return torch.ops.aten._unsafe_view(y, (*x.shape[:-1], len(weight)))
+    y = _torch.nn_bindings.linear(_rows(x), weight.t(), bias)
+    return torch.ops.aten._unsafe_view(y, (*x.shape[:-1], weight.shape[1]))
 
 
 def _of_parameters(dy: Tensor | None, x: Any, of_weight: bool, of_bias: bool) -> list[Any]:
     if dy is None:
         return [None, None]
     dy = _rows(dy)
-    return [dy.t().mm(_rows(x)) if of_weight else None, dy.sum(0) if of_bias else None]
+    return [dy.t().mm(_rows(x)).t() if of_weight else None, dy.sum(0) if of_bias else None]
 
 
 def _accumulate(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:

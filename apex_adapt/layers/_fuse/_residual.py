@@ -20,6 +20,7 @@ from .._add_norm import add_norm_backward
 from .._arguments import is_transformed
 from .._norm import norm_gradients
 from ._recompute import NORM_NODES
+from ._swap import is_autograd_compiled
 
 
 def join_residual(total: Tensor) -> None:
@@ -31,8 +32,8 @@ def join_residual(total: Tensor) -> None:
     for place, (branch, _) in zip((1, 0), edges):
         norm = _norm_behind(branch, edges[place])
         if norm is not None and not hasattr(norm, "backward_instead"):
-            norm.backward_instead = join = _Join()
-            add.register_hook(partial(join.take, place))
+            norm.backward_instead = join = _Join(norm)
+            join.handle = add.register_hook(partial(join.take, place))
 
 
 def _norm_behind(branch: Any, edge: tuple[Any, int]) -> Any:
@@ -44,7 +45,8 @@ def _norm_behind(branch: Any, edge: tuple[Any, int]) -> Any:
         if node is not None and node not in seen and node._sequence_nr() > oldest:
             seen.add(node)
             if node.name() in NORM_NODES and node.next_functions[0] == edge:
-                return node
+                saved_its_output = node.options[3]  # The kernel that adds needs the input.
+                return None if saved_its_output else node
             nodes += [parent for parent, _ in node.next_functions]
     return None
 
@@ -55,14 +57,21 @@ def _stream_for(x: Tensor) -> Any:
 
 
 class _Join:
-    def __init__(self) -> None:
+    handle: Any  # of the add's hook
+
+    def __init__(self, norm: Any) -> None:
+        # A handle is the only way to a node's hooks, where `register_backward_hook` puts its own.
+        with norm.register_hook(lambda *_: None) as handle:
+            self._hooks_of_norm = handle.hooks_dict_ref
         # Each gradient with its stream. They go by backward pass, since one may be broken off.
         self._waiting: dict[int, tuple[Tensor, Any]] = {}
 
     def take(self, place: int, gradients: tuple[Any, ...], _: Any) -> Any:
         """The add's hook."""
-        if torch.compiler.is_compiling() or _torch.current_autograd_node() is None:
+        if is_autograd_compiled():
             return None  # Compiled autograd has written the sum into its graph.
+        if self._hooks_of_norm() or max(self.handle.hooks_dict_ref()) != self.handle.id:
+            return None  # Another hook would see the gradient that is moved, or miss it.
         dsum = gradients[place]
         if type(dsum) is not Tensor or dsum.layout is not torch.strided:
             return None

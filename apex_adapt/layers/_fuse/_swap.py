@@ -112,6 +112,11 @@ def blank(mixin: type, original: type) -> Any:
     return object.__new__(_subclass(mixin, original))
 
 
+def is_autograd_compiled() -> bool:
+    """In a backward, whether compiled autograd runs it and not the engine."""
+    return torch.compiler.is_compiling() or _torch.current_autograd_node() is None
+
+
 def is_ordinary(x: Any) -> bool:
     """Not a nested tensor, a DTensor, or a proxy of torch.fx."""
     return (type(x) in PLAIN_TYPES and not x.is_nested) or isinstance(x, _torch.FakeTensor)
