@@ -7,7 +7,6 @@ import torch
 from torch.testing import assert_close
 
 from apex_adapt import layers
-from tests.layers.test_projections import other_data
 
 transformers = pytest.importorskip("transformers")
 
@@ -40,16 +39,3 @@ def test_a_vectorized_jacobian_is_the_unfused_one():
     embedded = torch.randn(2, 5, 32)
     model = transformers.LlamaModel(transformers.LlamaConfig(**SIZES))
     assert_close(*map(jacobian, both(model)), rtol=1e-4, atol=1e-4)
-
-
-def test_experts_whose_data_is_replaced_before_backward_have_the_unfused_gradients():
-    def gradients(model):
-        with other_data(model.layers[0].mlp):
-            y = model(inputs_embeds=embedded).last_hidden_state
-        return torch.autograd.grad(y.sin().sum(), [*model.layers.parameters()])
-
-    embedded = torch.randn(2, 5, 32)
-    model = transformers.MixtralModel(transformers.MixtralConfig(**SIZES, num_local_experts=4))
-    if getattr(model.config, "_experts_implementation", None) not in ("auto", "grouped_mm"):
-        pytest.skip("these experts are not grouped")
-    assert_close(*map(gradients, both(model)), rtol=1e-4, atol=1e-4)

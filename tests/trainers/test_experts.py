@@ -10,6 +10,7 @@ import transformers
 from torch.testing import assert_close
 
 from apex_adapt import amp, layers
+from tests.layers.test_projections import other_data
 
 SIZES = dict(
     vocab_size=61,
@@ -118,3 +119,14 @@ def test_at_o1_experts_multiply_in_16_bits(fuse):
     products = [event for event in recording.events() if event.name == "aten::_grouped_mm"]
     innermost = [e for e in products if all(child.name != e.name for child in e.cpu_children)]
     assert {event.input_dtypes[1] for event in innermost} == {"c10::BFloat16"}
+
+
+def test_experts_whose_data_is_replaced_before_backward_have_the_unfused_gradients():
+    def gradients(model):
+        with other_data(model.model.layers[0].mlp):
+            loss = model(TOKENS, labels=TOKENS).loss
+        return torch.autograd.grad(loss, [*model.model.layers.parameters()])
+
+    plain, fused = build("mixtral"), build("mixtral")
+    layers.fuse_layers(fused)
+    assert_close(gradients(fused), gradients(plain), rtol=1e-4, atol=1e-5)
