@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from types import MethodType
 from typing import Any
 
 import torch
@@ -152,7 +153,7 @@ def convert_syncbn_model(
     norms = {id(x): x for x in module.modules() if isinstance(x, _torch.BatchNorm)}
     for norm in norms.values():
         _require_convertible(norm)
-    synced = {key: _synced(norm, process_group, channel_last) for key, norm in norms.items()}
+    synced = {key: _converted(norm, process_group, channel_last) for key, norm in norms.items()}
     for parent in list(module.modules()):
         for name, child in parent._modules.items():
             parent._modules[name] = synced.get(id(child), child)
@@ -171,6 +172,16 @@ def _require_convertible(norm: _torch.BatchNorm) -> None:
 
 
 _PLAIN_FORWARDS = (_torch.BatchNorm.forward, nn.SyncBatchNorm.forward, SyncBatchNorm.forward)
+
+
+def _converted(norm: Any, group: Group, channel_last: bool) -> SyncBatchNorm:
+    """A norm with methods bound to it, as amp sets them, has to stay the same object."""
+    synced = _synced(norm, group, channel_last)
+    if not any(isinstance(value, MethodType) for value in vars(norm).values()):
+        return synced
+    norm.__class__ = SyncBatchNorm
+    norm.process_group, norm.channel_last, norm.fuse_relu = group, channel_last, synced.fuse_relu
+    return norm
 
 
 def _synced(norm: _torch.BatchNorm, group: Group, channel_last: bool) -> SyncBatchNorm:

@@ -115,7 +115,8 @@ def test_evaluation_is_local(rank, tracks):
 
 
 @pytest.mark.parametrize("opt_level", ["O0", "O1", "O2"])
-def test_a_converted_network_trains_as_one_process_does(rank, opt_level):
+@pytest.mark.parametrize("converts_first", [True, False])
+def test_a_converted_network_trains_as_one_process_does(rank, converts_first, opt_level):
     def network():
         torch.manual_seed(0)
         layers = nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.Tanh(), nn.Conv2d(4, 1, 1)
@@ -125,7 +126,10 @@ def test_a_converted_network_trains_as_one_process_does(rank, opt_level):
         return model, build("FusedSGD", model.parameters())
 
     (model, optimizer), (whole, oracle) = network(), network()
-    initialize(convert_syncbn_model(model), optimizer, opt_level=opt_level)
+    if converts_first:
+        initialize(convert_syncbn_model(model), optimizer, opt_level=opt_level)
+    else:
+        convert_syncbn_model(initialize(model, optimizer, opt_level=opt_level)[0])
     ddp = DistributedDataParallel(model)
     for _ in range(3):
         x = torch.randn(dist.get_world_size(), 3, 2, 5, 5).to(apex_adapt.device())

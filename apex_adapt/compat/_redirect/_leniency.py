@@ -56,4 +56,5 @@ def _sync_batch_norm(self: nn.SyncBatchNorm, input: Tensor) -> Tensor:
     """Runs our SyncBatchNorm on the same parameters and statistics."""
     from ...parallel._sync_batchnorm import _synced  # Few scripts need that package.
 
-    return _synced(self, self.process_group, channel_last=False).forward(input)
+    synced = _synced(self, self.process_group, channel_last=False)
+    return type(synced).forward(synced, input)  # Any `forward` on the instance is this module's.

@@ -80,7 +80,7 @@ def test_the_trainer_trains_t5_and_resumes(level, without_apex, kernels, tmp_pat
     assert falls(losses)
     assert losses == pytest.approx(without_apex["trainer"], **HALF)
     assert kernels["adam"] == runs.STEPS
-    assert min(kernels["scale"], kernels["norm"], kernels["norm_backward"]) >= runs.STEPS
+    assert min(kernels["grad_stats"], kernels["norm"], kernels["norm_backward"]) >= runs.STEPS
 
     resumed = runs.transformers_trainer(tmp_path, **options)
     resumed.train(resume_from_checkpoint=tmp_path / f"checkpoint-{runs.STEPS // 2}")
@@ -104,7 +104,7 @@ def test_timm_trains_with_its_apex_scaler(fused, own, rule, options, kernels):
     if own:
         assert losses[:6] == pytest.approx(expected[:6], **HALF)
     assert kernels[rule] == runs.STEPS
-    assert min(kernels["scale"], kernels["norm"], kernels["norm_backward"]) >= runs.STEPS
+    assert min(kernels["grad_stats"], kernels["norm"], kernels["norm_backward"]) >= runs.STEPS
     assert runs.timm.utils.ApexScaler().state_dict()["loss_scaler0"]["loss_scale"] == 256
 
 
