@@ -60,8 +60,9 @@ def test_the_simulator_holds_a_kernel_to_its_limits(simulated):
     x, one = torch.ones(4, 4).to("npu"), torch.ones(1).to("npu")
     with pytest.raises(KernelError, match="no fp64"):
         torch.zeros(1, dtype=torch.float64, device="npu")
-    with pytest.raises(KernelError, match="no norm of order"):
-        torch.linalg.vector_norm(x, 3.5)
+    if "950" not in torch.npu.get_device_name():  # which takes any order
+        with pytest.raises(KernelError, match="no norm of order"):
+            torch.linalg.vector_norm(x, 3.5)
     with pytest.raises(KernelError, match="contiguous"):
         torch._amp_foreach_non_finite_check_and_unscale_([x.t()], one, one)
 
