@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from .. import _torch
 from ..optimizers._storage import HALVES
 from ._cast_lists import HALF, RECURRENT
-from ._nested import leaves, map_leaves
+from ._nested import SCALARS, leaves, map_leaves
 
 WIDE = (torch.float32, torch.float64)
 
@@ -23,18 +23,21 @@ _IS_TRACEABLE = torch.__version__ >= "2.7"
 
 _PRODUCTS = """
     __matmul__ __rmatmul__ linalg_matmul dot vdot inner tensordot bilinear embedding_bag
-    grouped_mm multi_head_attention_forward
+    grouped_mm multi_head_attention_forward linear_cross_entropy
 """
 _PROMOTED = """
     lerp index_add index_copy index_put index_reduce masked_scatter put scatter scatter_add
     scatter_reduce grid_sample grid_sampler cdist cross linalg_cross complex polar heaviside stft
-    linalg_solve linalg_solve_triangular allclose isclose _weight_norm
+    meshgrid cartesian_prod histogram histogramdd allclose isclose _weight_norm
+    cholesky_solve linalg_ldl_solve linalg_lstsq linalg_lu_solve linalg_solve linalg_solve_ex
+    linalg_solve_triangular linalg_tensorsolve lu_solve triangular_solve
+    linalg_householder_product ormqr grid_sampler_2d grid_sampler_3d
     binary_cross_entropy binary_cross_entropy_with_logits cross_entropy nll_loss mse_loss
     huber_loss smooth_l1_loss multi_margin_loss
 """
 _IN_PLACE = """
     __setitem__ lerp_ index_add_ index_copy_ index_put_ index_reduce_ masked_scatter_ put_ scatter_
-    scatter_add_ scatter_reduce_ addbmm_ addmm_ addmv_ addr_ baddbmm_
+    scatter_add_ scatter_reduce_ heaviside_ addbmm_ addmm_ addmv_ addr_ baddbmm_
 """
 
 _Call = Callable[..., Any]
@@ -139,12 +142,9 @@ def has_wide(values: Iterable[Any]) -> bool:
         elif type(value) is tuple:  # the commonest container, which `leaves` is slow on
             if has_wide(value):
                 return True
-        elif not isinstance(value, _SCALARS) and any(x in WIDE for x in _float_dtypes(value)):
+        elif not isinstance(value, SCALARS) and any(x in WIDE for x in _float_dtypes(value)):
             return True
     return False
-
-
-_SCALARS = (type(None), int, float, str)
 
 
 def _is_on() -> bool:

@@ -11,8 +11,12 @@ from typing import Any, Callable
 import torch
 from torch import Tensor, nn
 
+SCALARS = (type(None), int, float, str)
 
-def cast_floats(value: Any, dtype: torch.dtype) -> Any:
+_Test = Callable[[Any], bool]
+
+
+def cast_floats(value: Any, dtype: torch.dtype, spares: _Test | None = None) -> Any:
     def cast(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             return leaf.to(dtype) if leaf.is_floating_point() else leaf
@@ -20,23 +24,26 @@ def cast_floats(value: Any, dtype: torch.dtype) -> Any:
         castable = not isinstance(leaf, (type, nn.Module)) and callable(getattr(leaf, "to", None))
         return leaf.to(dtype) if castable else leaf
 
-    return map_leaves(cast, value)
+    return map_leaves(cast, value, spares)
 
 
-def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    """A container in which nothing changes is returned itself; no container is written to."""
-    if isinstance(value, Tensor):
+def map_leaves(function: Callable[[Any], Any], value: Any, spares: _Test | None = None) -> Any:
+    """A container in which nothing changes is returned itself; no container is written to.
+
+    `spares` tells by its key or field whether to leave an item out.
+    """
+    if isinstance(value, (Tensor, *SCALARS)):
         return function(value)
     if isinstance(value, (tuple, list, deque)):
-        items = [map_leaves(function, item) for item in value]
+        items = [map_leaves(function, item, spares) for item in value]
         unchanged = all(_same(new, old) for new, old in zip(items, value))
         return value if unchanged else _like_sequence(value, items)
     if isinstance(value, Mapping):
-        changed = _changed(function, value)
+        changed = _changed(function, value, spares)
         return _like_mapping(value, changed) if changed else value
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = (field.name for field in dataclasses.fields(value))
-        changed = _changed(function, {name: getattr(value, name, None) for name in names})
+        changed = _changed(function, {name: getattr(value, name, None) for name in names}, spares)
         result = copy.copy(value) if changed else value
         for name, item in changed.items():
             object.__setattr__(result, name, item)  # it may be frozen
@@ -55,8 +62,11 @@ def leaves(value: Any) -> list[Any]:
     return found
 
 
-def _changed(function: Callable[[Any], Any], items: Mapping[Any, Any]) -> dict[Any, Any]:
-    mapped = ((key, item, map_leaves(function, item)) for key, item in items.items())
+def _changed(
+    function: Callable[[Any], Any], items: Mapping[Any, Any], spares: _Test | None
+) -> dict[Any, Any]:
+    chosen = [(key, item) for key, item in items.items() if spares is None or not spares(key)]
+    mapped = ((key, item, map_leaves(function, item, spares)) for key, item in chosen)
     return {key: new for key, old, new in mapped if not _same(new, old)}
 
 

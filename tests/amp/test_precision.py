@@ -87,6 +87,9 @@ USES = {
     "added_to": added_to,
     "dtype": lambda self, h: torch.ones(4, 8, dtype=self.row.dtype) @ self.first.weight + h,
     "scatter": lambda self, h: h.scatter_add(0, torch.zeros(1, 8).long(), self.row[None]),
+    "grid": lambda self, h: sum(torch.meshgrid(h[:, 0], self.row, indexing="ij")),
+    "pairs": lambda self, h: torch.cartesian_prod(h[0, :2], self.row[:2]).view(1, 8),
+    "solve": lambda self, h: torch.cholesky_solve(h.T, self.row.diag() + 1).T,
     "fused": lambda self, h: layers.fused_rms_norm_affine(h, self.row, (8,), 1e-5),
 }
 
@@ -425,7 +428,8 @@ class Denoiser(nn.Module):
         super().__init__()
         self.linear = nn.Linear(6, 6)
 
-    def forward(self, x, time):
+    def forward(self, x, angle=None, timestep=None):
+        time = timestep if angle is None else angle
         return self.linear(x + (time[:, None] * torch.logspace(0, -2, 6)).sin())
 
 
@@ -434,9 +438,44 @@ class Denoiser(nn.Module):
 def test_a_precise_input_is_not_rounded(by_keyword, wrap):
     model, x, time = wrap(Denoiser()), torch.randn(2, 6), torch.tensor([997.3, 998.9])
     expected = model(x, time)
-    at_o2(model, keep_fp32_inputs="time")
-    actual = model(x, time=time) if by_keyword else model(x, time)
+    at_o2(model, keep_fp32_inputs="angle")
+    actual = model(x, angle=time) if by_keyword else model(x, time)
     torch.testing.assert_close(actual, expected, atol=0.03, rtol=0)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("by_keyword", [True, False])
+def test_a_time_step_is_not_rounded_by_default(by_keyword, compiled):
+    model, x, time = Denoiser(), torch.randn(2, 6), torch.tensor([997.3, 998.9])
+    expected = model(x, time)
+    initialize(model, None, opt_level="O2", half_dtype=BF16)
+    call = torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else model
+    actual = call(x, timestep=time) if by_keyword else call(x, None, time)
+    torch.testing.assert_close(actual, expected, atol=0.03, rtol=0)
+    torch._dynamo.reset()
+
+
+class Regressor(nn.Linear):
+    def forward(self, batch, labels=None, **more):
+        assert batch["x"].dtype is self.weight.dtype
+        wanted = {**batch, **more}.get("box_targets", labels)
+        return F.mse_loss(super().forward(batch["x"]), wanted)
+
+
+@halves
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model, x, y: model({"x": x}, y),
+        lambda model, x, y: model({"x": x}, box_targets=y),
+        lambda model, x, y: model({"x": x, "box_targets": y}),
+    ],
+)
+def test_a_loss_inside_the_model_gets_its_targets_unrounded(call, half_dtype):
+    model, x, y = Regressor(4, 1), torch.randn(2, 4), torch.tensor([[1234.56], [70_123.4]])
+    expected = call(model, x, y)
+    at_o2(model, half_dtype)
+    torch.testing.assert_close(call(model, x, y), expected, rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -142,8 +142,7 @@ def test_it_follows_fp32_and_resumes_exactly(name, level, dtype, error):
     def under_amp():
         model, batch = start(name)
         optimizer = optimizers.FusedAdamW(model.parameters(), **ADAM)
-        precise = {"keep_fp32_inputs": "timestep"} if (name, level) == ("U-Net", "O2") else {}
-        return *initialize(model, optimizer, opt_level=level, half_dtype=dtype, **precise), batch
+        return *initialize(model, optimizer, opt_level=level, half_dtype=dtype), batch
 
     expected_output, expected_losses = in_fp32(name)
     model, optimizer, batch = under_amp()
