@@ -12,8 +12,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from .. import _torch
-from ._own_group import can_overlap
-from ._ranks import Group
+from ._own_group import Turn, can_overlap
 
 _ends: weakref.WeakValueDictionary[int, BackwardEnd] = weakref.WeakValueDictionary()  # oldest first
 _serials = count()
@@ -23,8 +22,8 @@ _schedules: weakref.WeakSet[Schedule] = weakref.WeakSet()
 def stop_overlapping() -> None:
     """Backward has more of our collectives in it, so from now on the buckets wait for its end.
 
-    A rank that leaves a parameter unused sends its bucket later than the others do. Another bucket
-    in the same group would then pair with it, and a collective in another group may hang with it.
+    A rank that leaves a parameter unused sends its bucket later than the others do, and a
+    collective in another group may hang with it.
     """
     for schedule in _schedules:
         schedule.sends_early = False
@@ -130,12 +129,14 @@ class BackwardEnd:
     """Calls `ended` once, as the outermost of the running backward passes ends.
 
     Reentrant checkpointing nests one pass in another, and the inner one's end is not the end.
-    Several that share a pass are called oldest first, whichever of them it reached first. A
-    `quiet` one starts no collective.
+    Of several that share a pass, one that has its `turn` is called first, and then the oldest,
+    whichever of them the pass reached first. A `quiet` one starts no collective.
     """
 
-    def __init__(self, ended: Callable[[], None], quiet: bool = False) -> None:
-        self._ended, self._is_quiet = weakref.WeakMethod(ended), quiet
+    def __init__(
+        self, ended: Callable[[], None], turn: Turn | None = None, quiet: bool = False
+    ) -> None:
+        self._ended, self._turn, self._is_quiet = weakref.WeakMethod(ended), turn, quiet
         self._passes: set[int] = set()
         self._handles: list[RemovableHandle] = []
         _ends[next(_serials)] = self
@@ -155,6 +156,7 @@ class BackwardEnd:
         due = [end for end in _ends.values() if task in end._passes]
         if sum(not end._is_quiet for end in due) > 1:
             stop_overlapping()
+            due.sort(key=lambda end: not (end._turn and end._turn.is_mine))
         for end in due:
             end._call()
 
@@ -174,14 +176,14 @@ class Schedule:
     """
 
     def __init__(
-        self, params: Sequence[Tensor], buckets: Sequence[Sequence[int]], remedy: str, group: Group
+        self, params: Sequence[Tensor], buckets: Sequence[Sequence[int]], remedy: str, turn: Turn
     ) -> None:
         self._params = {id(params[row]): params[row] for rows in buckets for row in rows}
         self._sizes = list(map(len, buckets))
         self._bucket_of = {row: index for index, rows in enumerate(buckets) for row in rows}
-        self._remedy = remedy
+        self._remedy, self._turn = remedy, turn
         self._expected: dict[int, int] = {}
-        self.sends_early = can_overlap(group)
+        self.sends_early = can_overlap(turn.source)
         _schedules.add(self)
         self.restart()
 
@@ -196,7 +198,7 @@ class Schedule:
         if bucket is None:
             return range(0)
         if not self._counts:
-            self._is_early = self.sends_early and not self._shares_the_pass()
+            self._is_early = self.sends_early and self._turn.is_mine and not self._shares_the_pass()
         parts = self._counts[row] = self._counts.get(row, 0) + 1
         if bucket < self.sent:
             raise RuntimeError(
@@ -219,7 +221,7 @@ class Schedule:
         return left
 
     def _shares_the_pass(self) -> bool:
-        """Another schedule's buckets may use the same group, and come between these on one rank."""
+        """Another sender may wait in another group for a rank that is waiting for these buckets."""
         return any(
             key not in self._params and param.requires_grad and _torch.may_reach(param)
             for other in list(_schedules)

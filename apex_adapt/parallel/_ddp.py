@@ -16,10 +16,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..combine._overlap import BackwardEnd, GradHooks, Schedule, after_backward, renew_accumulators
-from ..combine._own_group import own_group
+from ..combine._own_group import Turn
 from ..combine._ranks import Group, UsedParameters, into_buckets, require_group, require_same
 
 _c10d: Any = dist  # for the reducer's bindings, which are not annotated
+
+# The attributes that a copy makes for itself.
+_LOCAL = ("_groups", "_turn", "_schedule", "_hooks", "_end", "_used_anywhere", "allreduce_buffers")
 
 
 class _Arithmetic(NamedTuple):
@@ -120,8 +123,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        local = ("_groups", "_hooks", "_end", "_used_anywhere", "allreduce_buffers")
-        return {key: value for key, value in super().__getstate__().items() if key not in local}
+        return {key: value for key, value in super().__getstate__().items() if key not in _LOCAL}
 
     def _ddp_init_helper(self, *args: Any, **kwargs: Any) -> None:
         """torch calls this to make the reducer, on construction and in `__setstate__`."""
@@ -141,11 +143,13 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         renew_accumulators(parameters)  # The reducer still holds those that it hooked.
         self.logger = _c10d.Logger(self.reducer)
         self.reducer.set_logger(self.logger)
+        self._turn = Turn(None)
         self._choose_comm_hook()
         self._sparse = [param for param, is_sparse in zip(parameters, sparse) if is_sparse]
-        self._schedule = Schedule(parameters, self._buckets, "delay_allreduce=True", None)
+        self._schedule = Schedule(parameters, self._buckets, "delay_allreduce=True", self._turn)
         self._used_anywhere = UsedParameters(len(parameters), parameters[0].device)
-        self._hooks, self._end = GradHooks(parameters, self._arrive), BackwardEnd(self._finish)
+        self._hooks = GradHooks(parameters, self._arrive)
+        self._end = BackwardEnd(self._finish, self._turn)
 
     def _cut(self, sparse: list[bool]) -> list[list[int]]:
         params, triggers = self._params, self.allreduce_trigger_params
@@ -167,7 +171,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             self.allreduce_buffers = [None] * len(self._buckets)
         plain = self._arithmetic == (1, 1 / dist.get_world_size(), False) and groups == [None]
         if not plain or self.allreduce_buffers or self.prof:
-            state = self._arithmetic, groups, self.allreduce_buffers, self.prof
+            state = self._arithmetic, groups, self._turn, self.allreduce_buffers, self.prof
             _c10d._register_comm_hook(self.reducer, state, _all_reduce)
         for hook, state in vars(self).get("_comm_hooks", ()):
             _c10d._register_comm_hook(self.reducer, state, hook)
@@ -182,7 +186,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     def _send(self, buckets: range) -> None:
         for index in buckets:
             if index == 0:
-                self.reducer._update_process_group(own_group(None))
+                self.reducer._update_process_group(self._turn.group())
                 self.reducer.prepare_for_backward([])
             for row in self._buckets[index]:
                 _ = self._params[row].grad  # amp then adds what earlier blocks have left unsent.
@@ -197,7 +201,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             if param._grad is None:
                 param._grad = param.new_zeros(1, *param.shape[1:]).expand_as(param).to_sparse(1)
         self._send(self._schedule.finish())
-        used = self._used_anywhere(present, own_group(None))
+        used = self._used_anywhere(present, self._turn.group())
+        self._turn.end_round()
         idle = [param for param, is_used in zip(self._params, used) if not is_used]
 
         def drop_zeros() -> None:
@@ -208,9 +213,9 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
 
 def _all_reduce(state: Any, bucket: Any) -> Any:
-    (before, after, in_fp32), groups, retained, prof = state
+    (before, after, in_fp32), groups, turn, retained, prof = state
     flat, index = bucket.buffer(), bucket.index()
-    group = groups[index % len(groups)] or own_group(None)
+    group = groups[index % len(groups)] or turn.group()
     if retained:
         retained[index] = flat
     with torch.profiler.record_function(f"allreduce bucket {index}") if prof else nullcontext():

@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..combine._flat import zero
 from ..combine._overlap import BackwardEnd, GradHooks, Schedule
-from ..combine._own_group import own_group
+from ..combine._own_group import Turn
 from ..combine._ranks import Group, UsedParameters, into_buckets, require_same, talking
 from ..dispatch._column import ABSENT, Column
 from ..dispatch._router import Scale
@@ -75,14 +75,14 @@ class CombinedDDP(Reducer):
     """One optimizer's all-reduces over `group`, in about `count` buckets per dtype."""
 
     def __init__(self, count: int, group: Group) -> None:
-        self._count, self._group = count, group
+        self._count, self._group, self._turn = count, group, Turn(group)
         self._wrapped = TorchDDP()
         self._plan: _Plan | None = None
         self._packed: set[int] = set()  # rows whose gradient is in its view, ahead of its bucket
         self._works: list[Any] = []
         self._overlaps = self._interrupted = False
         self._block_sends: bool | None = None  # None outside a block
-        self._end = BackwardEnd(self._finish)
+        self._end = BackwardEnd(self._finish, self._turn)
 
     def replicas(self) -> list[Group]:
         return [self._group]
@@ -112,6 +112,8 @@ class CombinedDDP(Reducer):
         if opening.sends:
             self._current_plan()
             self._overlaps = opening.overlaps and self._count > 1
+            if self._overlaps:
+                self._turn.claim()
 
     def end(self, complete: bool) -> None:
         sends, self._block_sends = self._block_sends, None
@@ -141,15 +143,16 @@ class CombinedDDP(Reducer):
             views.detach_unwritten()
         for index in plan.schedule.finish():
             self._send(plan.buckets[index])
-        group = own_group(self._group)
-        used = plan.used([weight._grad is not None for weight, _ in plan.views], group)
+        used = plan.used([weight._grad is not None for weight, _ in plan.views], self._turn.group())
         self._wait()
+        self._turn.end_round()
         for (weight, view), is_used in zip(plan.views, used):
             if is_used:
                 weight._grad = view
         self.has_unsent = self._interrupted = False
 
     def _abandon(self) -> None:
+        self._turn.release()
         if self._plan is not None:
             self._plan.schedule.restart()
             while self._packed:
@@ -198,7 +201,7 @@ class CombinedDDP(Reducer):
                 weight._grad = view
         self._packed.difference_update(bucket.rows)
         zero(missing)
-        group = own_group(self._group)
+        group = self._turn.group()
         with talking("gradients"):
             for span in bucket.spans:
                 self._works.append(dist.all_reduce(span, group=group, async_op=True))
@@ -230,7 +233,7 @@ class CombinedDDP(Reducer):
             buckets,
             [(weights[row], view) for row, view in views.items()],
             {row: view for row, view in views.items() if view.is_cpu and view.numel() >= _LARGE},
-            Schedule(weights, [x.rows for x in buckets], "ddp_replica_count=1", self._group),
+            Schedule(weights, [x.rows for x in buckets], "ddp_replica_count=1", self._turn),
             UsedParameters(len(views), home_device(weights)),
         )
         return self._plan

@@ -41,7 +41,7 @@ class Exchange(Reducer):
         self._others: int | None = None  # other code's collectives, at the round's first gradient
         self._store = GradStore([])
         self._pieces = weakref.WeakMethod(pieces)
-        self._end = BackwardEnd(self._send_all)
+        self._end = BackwardEnd(self._send_all, sharding.turn)
         self._running = self._overlaps = self._interrupted = self._looked_for_wrappers = False
 
     def use(self, shards: Shards) -> None:
@@ -70,6 +70,8 @@ class Exchange(Reducer):
         self._block_sends = opening.sends and self.syncs
         if self._block_sends:
             self._start(opening.overlaps)
+            if self._overlaps:
+                self.sharding.turn.claim()
 
     def end(self, complete: bool) -> None:
         sends, self._block_sends = self._block_sends, None

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from ..combine._flat import can_combine, packed_strides, zero
 from ..combine._overlap import Schedule
-from ..combine._own_group import own_group
+from ..combine._own_group import Turn
 from ..combine._ranks import Group, UsedParameters, into_buckets, require_same, talking
 from ..dispatch._column import ABSENT, Column
 from ..dispatch._router import Scale
@@ -58,6 +58,9 @@ class Sharding:
     in_flight: int = 2
     routes: dict[Tensor, Route] = field(default_factory=dict)  # where a weight has its own
     buffer: GradBuffer = field(default_factory=GradBuffer)
+
+    def __post_init__(self) -> None:
+        self.turn = Turn(self.everyone)
 
     def route_of(self, weight: Tensor) -> Route:
         return self.routes.get(weight, self.route)
@@ -196,7 +199,7 @@ class Shards:
         self._column = Column.of(weights)
         self.unrounded: dict[int, Tensor] = {}  # the exact values of the pieces that were rounded
 
-        self.schedule = Schedule(weights, lists, "overlap_grad_sync=False", sharding.shards)
+        self.schedule = Schedule(weights, lists, "overlap_grad_sync=False", sharding.turn)
         self._used_anywhere = UsedParameters(len(self._places), home_device(weights))
         self._used: set[int] = set()
         self._in_flight: deque[_Transfer] = deque()
@@ -226,8 +229,9 @@ class Shards:
     def finish_sending(self) -> None:
         self.send(self.schedule.finish())
         present = [row in self._used for row in self._places]
-        used = self._used_anywhere(present, own_group(self.sharding.everyone))
+        used = self._used_anywhere(present, self.sharding.turn.group())
         self.wait()
+        self.sharding.turn.end_round()
         for (row, (bucket, index)), is_used in zip(self._places.items(), used):
             if is_used:
                 self.pieces[row].grad = bucket.grads[index]
@@ -239,6 +243,7 @@ class Shards:
 
     def abandon(self) -> None:
         self.schedule.restart()
+        self.sharding.turn.release()
         self._used.clear()
         self.wait()
 
@@ -346,7 +351,7 @@ class Shards:
                 if buffer.drain(self.weights[row], whole, self._share):
                     self._used.add(row)
 
-        own, group = bucket.own(stage.flat), own_group(self.sharding.shards)
+        own, group = bucket.own(stage.flat), self.sharding.turn.group(self.sharding.shards)
         with talking("gradients"):
             work = _reduce_scatter(own, stage.flat, group)
         self._in_flight.append((work, lambda: self._add_up(bucket, own)))
@@ -377,7 +382,7 @@ class Shards:
         else:
             bucket.begin_total(x=Column.of([received]), out=total)
         if copies is not None:
-            group = own_group(copies)
+            group = self.sharding.turn.group(copies)
             with talking("gradients"):
                 dist.all_reduce(total.tensors[0], group=group)
         if apart:

@@ -28,13 +28,15 @@ pytestmark = needs_peers
 WRAPPERS = {"torch": nn.parallel.DistributedDataParallel, "apex": parallel.DistributedDataParallel}
 
 
-def prepared(model, scheme, **options):
+def prepared(model, scheme, message_size=None, **options):
     """What to call, and its optimizer."""
     if scheme == "sharded":
         optimizer = parallel.DistributedFusedAdam(model.parameters(), **ADAM, bucket_cap_mb=1)
     else:
         optimizer = build("FusedAdam", model.parameters())
     initialize(model, optimizer, combine_ddp=scheme == "combine_ddp", **options)
+    if scheme == "apex" and message_size:
+        return parallel.DistributedDataParallel(model, message_size), optimizer
     return WRAPPERS[scheme](model) if scheme in WRAPPERS else model, optimizer
 
 
@@ -66,15 +68,61 @@ def test_two_wrappers_that_have_trained_apart_may_meet_in_one_backward(rank):
     assert grads == [1, 1, 2, 4]
 
 
+def layers_of(chain, value, count=4):
+    """Each of the first `count` layers gets the gradient `value`, in a nested pass of its own."""
+    return chain(start(value), range(count))
+
+
+def backward_in(how, loss, optimizers):
+    if how == "no block":
+        loss.backward()
+    elif how == "nested blocks":
+        with amp.scale_loss(loss, optimizers[0]), amp.scale_loss(loss, optimizers[-1]) as scaled:
+            scaled.backward()
+    else:
+        backward(loss, optimizers[-1])
+
+
+@pytest.mark.parametrize("uneven", [0, 1], ids=["the older uneven", "the newer uneven"])
+@pytest.mark.parametrize(
+    ("schemes", "how"),
+    [
+        ("apex apex", "no block"),
+        ("sharded sharded", "no block"),
+        ("combine_ddp apex", "no block"),
+        ("sharded apex", "no block"),
+        ("combine_ddp combine_ddp", "one block"),
+        ("sharded sharded", "one block"),
+        ("apex combine_ddp", "one block"),
+        ("combine_ddp combine_ddp", "nested blocks"),
+    ],
+)
+def test_models_that_first_meet_in_reentrant_checkpoints_get_their_own_sums(
+    rank, schemes, how, uneven
+):
+    """No hook can see from a nested pass what else the outer one will reach."""
+    chains, optimizers, wrappers = [Chain(4, 1 << 20), Chain(4, 1 << 20)], [], []
+    for chain, scheme in zip(chains, schemes.split()):
+        called, optimizer = prepared(chain, scheme, opt_level="O0", message_size=1)
+        optimizers.append(optimizer), wrappers.append(called)
+    for chain, optimizer in [*zip(chains, optimizers)] * 2:
+        backward(layers_of(chain, 1), optimizer)
+        optimizer.zero_grad()
+    counts = [4 if rank or index != uneven else 3 for index in range(2)]
+    backward_in(how, sum(map(layers_of, chains, (1, 16), counts)), optimizers)
+    sums = [optimizer.clip_optimizer_grad_norm_fused(99, 1).item() for optimizer in optimizers]
+    assert sums == ([4, 56] if uneven else [3.5, 64])
+
+
 def test_a_model_that_a_pass_does_not_reach_leaves_another_its_overlap(rank):
     chains, gone = [Chain(2, 1 << 20), Chain(2, 1 << 20)], []
     sharded = [parallel.DistributedFusedAdam(x.parameters(), bucket_cap_mb=1) for x in chains]
-    for chain, optimizer in [*zip(chains, sharded)] * 2:
+    for chain, optimizer in [*zip(chains, sharded)] * 3:
         first = start(1)
         first.register_hook(lambda _, chain=chain: gone.append(chain.layers[1]._grad is None))
         chain(first).backward()
         optimizer.step()
-    assert gone == [False, False, True, True]
+    assert gone == [False, False, False, True, True, True]  # The third pass shows their order.
 
 
 def test_two_sharded_optimizers_in_one_backward_send_in_one_order(rank):

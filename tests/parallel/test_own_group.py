@@ -13,6 +13,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 import apex_adapt
 from apex_adapt import amp, parallel
+from apex_adapt.combine import _own_group
 from apex_adapt.combine._own_group import own_group
 from tests.parallel.test_out_of_step import prepared
 from tests.parallel.training import Chain, Net, needs_gloo, needs_peers, spy, start
@@ -125,7 +126,7 @@ def test_every_scheme_and_every_copy_shares_one_group(rank):
     wrapper = parallel.DistributedDataParallel(Net())
     wrapper(0).backward()
     for twin in (copy.deepcopy(wrapper), pickle.loads(pickle.dumps(wrapper))):
-        with spy(parallel._ddp, "own_group") as asked:
+        with spy(_own_group, "own_group") as asked:
             twin(0).backward()
         assert asked.called
     assert len(dist.distributed_c10d._world.pg_map) == before
