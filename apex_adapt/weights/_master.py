@@ -109,10 +109,8 @@ class Separate(Master):
         version, dtype: its version and the weight's dtype, when the weight last matched it.
         is_temporary: it exists for a state dict's sake, and no optimizer knows of it.
         is_stepping: a stock optimizer is writing to it, and the weight will follow afterwards.
+        views: the aliases of it that a script holds, by their ids.
     """
-
-    is_traced = False
-    """A compiler has traced some model, whose forward pass then publishes nothing."""
 
     def __init__(
         self, weight: Tensor, values: Tensor | None = None, temporary: bool = False
@@ -130,8 +128,8 @@ class Separate(Master):
         self.is_temporary, self.is_stepping = True, False
         self._loaded: Tensor | None = None
         self._has_low_bits = former is not None
-        self._base: Tensor | None = None  # the weight, when the master was handed out as plain
-        self._entries: list[weakref.ref[Tensor]] = []
+        self._base: Tensor | None = None  # the weight as it was, while `watch` lasts
+        self.views: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         if temporary:
             unsettled.add(self)
         else:
@@ -177,19 +175,28 @@ class Separate(Master):
         self.param.attach(None)
         unsettled.discard(self)
 
-    def catch_up(self, keeps_watching: bool = False) -> None:
+    def catch_up(self) -> None:
         """Makes the master current, whichever side was written to."""
-        if self.weight() is not None:
-            self.publish(keeps_watching)
+        weight = self.weight()
+        self.publish(keeps_watching=True)
+        if weight is not None and self._base is None:
             master = self.values.data
-            weight = self._weight().detach().to(master.device)
+            weight = weight.detach().to(master.device)
             with _torch.DisableAutocast():
                 master.copy_(master.where(master.to(weight.dtype) == weight, weight))
+
+    def before_use(self) -> None:
+        """`catch_up`, with a shortcut for saving a state dict. Off the host it would be a sync."""
+        weight, base = self.weight(), self._base
+        with _torch.DisableFuncTorch():
+            is_cheap = weight is not None and base is not None and weight.is_cpu and base.is_cpu
+            if not (is_cheap and torch.equal(weight, base)):  # type: ignore[arg-type]
+                self.catch_up()
 
     def follow_write(self) -> None:
         """Comes after a write that `catch_up` came before."""
         if self.counter._version != self.version:
-            self.publish()
+            self.publish(keeps_watching=True)
 
     def publish(self, keeps_watching: bool = False) -> None:
         """Rounds the master into the weight, if it may have been written to."""
@@ -218,8 +225,6 @@ class Separate(Master):
             self.watch()
         elif self._base is not None:
             self._base = None
-            for entry in self._live_entries():
-                MasterView.make(entry, self)
             if not self.is_temporary:
                 unsettled.discard(self)
 
@@ -229,24 +234,19 @@ class Separate(Master):
         unsettled.add(self)
 
     def entry(self) -> Tensor:
-        """The master as a state dict's entry: plain, until the next forward pass or step."""
-        self.catch_up(keeps_watching=True)
+        """The master as a state dict's entry, which a collective may write to without a trace."""
+        self.catch_up()
         self.watch()
-        entry = standalone(self.values)
-        self._entries = [*map(weakref.ref, self._live_entries()), weakref.ref(entry)]
-        return MasterView.make(entry, self) if Separate.is_traced else entry
+        return MasterView.make(standalone(self.values), self)
 
     def retire_if_unused(self) -> None:
         """A temporary master leaves the device once no state dict shows it."""
         weight = self.weight()
-        if self.is_temporary and weight is not None and not self._live_entries():
+        if self.is_temporary and weight is not None and not self.views:
             if self._has_low_bits and not torch.equal(self.read(), weight.to(self.param.dtype)):
                 OnHost(weight, self.values)
             else:
                 self.release()
-
-    def _live_entries(self) -> list[Tensor]:
-        return [entry for reference in self._entries if (entry := reference()) is not None]
 
     def _weight(self) -> Tensor:
         weight = self.weight()
@@ -333,6 +333,3 @@ def drop_master(weight: Tensor) -> None:
 def drop_all_masters() -> None:
     for master in list(_masters.values()):
         master.release()
-    if Separate.is_traced and torch.__version__ < "2.7":  # Its compiler has no guard on the flag.
-        torch.compiler.reset()
-    Separate.is_traced = False

@@ -20,12 +20,13 @@ from ._weight import get_grad, set_grad
 
 
 class Owner(Protocol):
-    """What they need of `_masters.Separate`."""
+    """What they need of `_master.Separate`."""
 
     weight: weakref.ref[Tensor]
     is_stepping: bool
+    views: weakref.WeakValueDictionary[int, Tensor]
 
-    def catch_up(self) -> None: ...
+    def before_use(self) -> None: ...
 
     def follow_write(self) -> None: ...
 
@@ -107,7 +108,6 @@ def _no_owner() -> None:
 
 
 _REQUIRES_GRAD: Any = Tensor.requires_grad
-_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"}
 _SEES_WRITES = vars(MasterWeight)["__torch_function__"]
 
 
@@ -122,14 +122,30 @@ def as_plain_parameters() -> Iterator[None]:
         cls.__torch_function__ = _SEES_WRITES
 
 
+def is_in_place(name: str) -> bool:
+    return (name[-1] == "_" and name[-2:] != "__" and name not in _NO_WRITES) or name in _OPERATORS
+
+
+def written_by(function: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that a function of torch writes to. `nn.init` passes its own by name."""
+    if kwargs.get("out") is not None:
+        return _torch.tree_leaves(kwargs["out"])
+    return _torch.tree_leaves(args[:1] or kwargs) if is_in_place(function.__name__) else []
+
+
+def aliases_made(function: Any, result: Any, of: Tensor) -> list[Tensor]:
+    """The plain tensors in a function's result that show the values of `of`."""
+    results = result if type(result) is tuple else [result]
+    plain = [x for x in results if type(x) is Tensor and x.dtype is of.dtype]
+    views = [x for x in plain if function.__name__ == "detach" or x._base is not None]
+    return [x for x in views if _torch.is_alias_of(x, of)]
+
+
 def _call_on_masters(function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    name, owners = function.__name__, []
-    if (name[-1] == "_" and name[-2:] != "__") or name in _OPERATORS or "out" in kwargs:
-        written = _torch.tree_leaves(kwargs.get("out", (args[:1], kwargs)))
-        found = (x._owner() for x in written if isinstance(x, MasterWeight))
-        owners = [owner for owner in found if owner and not owner.is_stepping]
+    found = (x._owner() for x in written_by(function, args, kwargs) if isinstance(x, MasterWeight))
+    owners = [owner for owner in found if owner and not owner.is_stepping]
     for owner in owners:
-        owner.catch_up()
+        owner.before_use()
     if types == (MasterWeight,):
         with _torch.DisableTorchFunctionSubclass():
             result = function(*args, **kwargs)
@@ -146,8 +162,48 @@ def _call_on_masters(function: Any, types: Any, args: Any, kwargs: dict[str, Any
 _call_eagerly = _torch.disable_dynamo(_call_on_masters)
 
 
-class MasterView(Tensor):
-    """A master's memory, as its `.data` or in a state dict that is kept. Copies are plain."""
+class _LikeTensor(type(Tensor)):  # type: ignore[misc]
+    """`assert_close` compares two tensors only if one is an instance of the other's class."""
+
+    def __instancecheck__(cls, x: Any) -> bool:
+        has_no_rules = getattr(x, "__torch_function__", None) is nn.Parameter.__torch_function__
+        return has_no_rules or type(x) is MasterWeight or issubclass(type(x), cls)
+
+
+class View(Tensor, metaclass=_LikeTensor):
+    """An alias of a weight or its master. It is copied, saved and printed as a plain tensor."""
+
+    def _plain(self) -> Tensor:
+        with _torch.DisableTorchFunctionSubclass():
+            return Tensor.detach(self)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return copy.deepcopy(self._plain(), memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain().__reduce_ex__(protocol)
+
+    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
+        return repr(self._plain())
+
+    def __format__(self, spec: str) -> str:
+        return format(self._plain(), spec)
+
+    @classmethod
+    def _call(cls, function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Calls it as on plain tensors, so that any other subclass keeps its own rules."""
+        if len(types) > 1:
+            plain, kwargs = _torch.tree_map_only(
+                Tensor, lambda x: View._plain(x) if type(x) is cls else x, (args, kwargs)
+            )
+            result = function(*plain, **kwargs)
+            return args[0] if args and result is plain[0] else result
+        with _torch.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs)
+
+
+class MasterView(View):
+    """A master's memory, as its `.data` or a state dict's entry."""
 
     _owner: weakref.ref[Owner]
 
@@ -155,7 +211,7 @@ class MasterView(Tensor):
     def make(cls, alias: Tensor, owner: Owner) -> Tensor:
         """Turns a plain tensor that shares the master's version counter into one, in place."""
         alias.__class__ = cls
-        vars(alias)["_owner"] = weakref.ref(owner)
+        vars(alias)["_owner"], owner.views[id(alias)] = weakref.ref(owner), alias
         return alias
 
     @property
@@ -172,42 +228,40 @@ class MasterView(Tensor):
         cls, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        with _torch.DisableTorchFunctionSubclass():
-            if function.__name__ in _ABOUT_THE_TENSOR:
-                return function(*args, **kwargs)
-            views = [x for x in _torch.tree_leaves((args, kwargs)) if isinstance(x, cls)]
-            owners = {x: owner for x in views if (owner := x._owner()) and not owner.is_stepping}
-            for owner in owners.values():
-                owner.catch_up()
-            result = function(*args, **kwargs)
-            for owner in owners.values():
-                owner.follow_write()
-            is_view = function is Tensor.detach or getattr(result, "_base", None) is not None
-            for view, owner in owners.items() if is_view and type(result) is Tensor else ():
-                if _torch.is_alias_of(result, view):
-                    return cls.make(result, owner)
-            return result
-
-    def __deepcopy__(self, memo: Any) -> Tensor:
-        return copy.deepcopy(self._plain(), memo)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._plain().__reduce_ex__(protocol)
-
-    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
-        return repr(self._plain())
-
-    def __format__(self, spec: str) -> str:
-        return format(self._plain(), spec)
+        if function.__name__ in _ABOUT_THE_TENSOR:
+            with _torch.DisableTorchFunctionSubclass():
+                result = function(*args, **kwargs)
+            if type(result) is not Tensor:  # as `.T` is
+                return result
+        views = [x for x in _torch.tree_leaves((args, kwargs)) if type(x) is cls]
+        owners = [(x, owner) for x in views if (owner := x._owner()) and not owner.is_stepping]
+        for _, owner in owners:
+            owner.before_use()
+        if "lerp" in function.__name__ and cls in map(type, _torch.tree_leaves(args[:1])):
+            args = _torch.tree_map_only(Tensor, _widened, args)  # It takes only one dtype.
+        result = cls._call(function, types, args, kwargs)
+        for view, owner in owners:
+            owner.follow_write()
+            for alias in aliases_made(function, result, view):
+                cls.make(alias, owner)
+        return result
 
     def _plain(self) -> Tensor:
-        with _torch.DisableTorchFunctionSubclass():
-            if owner := self._owner():
-                owner.catch_up()
-            return Tensor.detach(self)
+        if owner := self._owner():
+            owner.before_use()
+        return super()._plain()
 
 
-_ABOUT_THE_TENSOR = {"__get__", "__set__", "__len__", "dim", "numel", "size", "stride"}
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype.itemsize == 2 else tensor
+
+
+_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"}
+_NO_WRITES = {"requires_grad_", "share_memory_", "detach_"}
+_ABOUT_THE_TENSOR = {
+    *("__get__", "__set__", "__len__", "__hash__", "dim", "numel", "nelement", "size", "stride"),
+    *("element_size", "is_contiguous", "is_floating_point", "is_complex", "storage_offset"),
+}
 
 
 def _refuse_backward(grad: Tensor) -> None:

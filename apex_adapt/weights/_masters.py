@@ -59,15 +59,9 @@ def before_forward(masters: Sequence[Separate]) -> None:
         master.retire_if_unused()
 
 
-def before_tracing() -> None:
-    """A compiled forward pass publishes nothing, so from now on each entry writes through."""
-    _mark_traced()
-    assert Separate.is_traced  # The compiler guards on this, so it traces again after a reset.
-
-
 @_torch.assume_constant_result
-def _mark_traced() -> None:
-    Separate.is_traced = True
+def before_tracing() -> None:
+    """A compiled forward pass publishes nothing."""
     with _torch.disable_dispatch_modes():
         publish(list(unsettled))
 

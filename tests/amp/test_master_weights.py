@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from apex_adapt import amp
+from apex_adapt import amp, optimizers
 from tests.training import (
     OPTIMIZERS,
     Dot,
@@ -204,6 +204,63 @@ def test_writes_to_a_weight_and_to_an_entry_that_is_kept_both_count(view, steps)
         model.weights[0].data[0], view(entry)[1], model.weights[0].data[2] = 7, 9.001, 5
     twins.iterate(2)
     twins.check()
+
+
+HOLDERS = {
+    "separate": lambda model: initialize(model, build("AdamW", model.parameters()), opt_level="O2"),
+    "narrow": lambda model: initialize(
+        model, optimizers.FusedAdam(model.parameters(), storage="16bit"), opt_level="O2"
+    ),
+    "O3": lambda model: initialize(model, build("AdamW", model.parameters()), opt_level="O3"),
+    "no optimizer": lambda model: initialize(model, opt_level="O2"),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.data, lambda x: x[None].T.chunk(2)[0]])
+@torch.no_grad()
+def test_writes_to_a_new_entry_and_to_its_weight_count_in_their_order(holder, frozen, view):
+    ours, plain = models = [nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)) for _ in range(2)]
+    ours[0].requires_grad_(not frozen)
+    _held = HOLDERS[holder](ours)
+    seen = []
+    for model in models:
+        weight, entry = model[0].bias, model.state_dict()["0.bias"]
+        entry.fill_(1)
+        view(entry).add_(2)
+        view(weight).mul_(2)
+        entry.add_(1)
+        weight.data.add_(3)
+        seen.append(entry.tolist())
+        model(torch.ones(4))
+    assert seen[0] == seen[1] == ours[0].bias.tolist() == plain[0].bias.tolist()
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_a_write_to_a_new_entry_that_torch_cannot_see_is_kept(holder):
+    model = nn.Linear(4, 4)
+    _held = HOLDERS[holder](model)
+    entry = model.state_dict()["bias"]
+    entry.sum()
+    entry.numpy()[:] = 3
+    model(torch.ones(4))
+    assert model.bias.tolist() == [3] * 4
+
+
+def test_an_alias_of_an_entry_outlasts_the_state_dict():
+    model = initialize(nn.Linear(4, 4), opt_level="O2")
+    alias = model.state_dict()["bias"].detach()
+    model(torch.ones(4))
+    alias.fill_(3)
+    assert model.bias.tolist() == [3] * 4
+
+
+def test_a_state_dict_serves_a_function_transform():
+    model, plain, x = initialize(mlp(), opt_level="O2"), mlp().eval(), batch(0)[0]
+    state = model.state_dict()
+    found = torch.func.grad(lambda x: torch.func.functional_call(plain, state, x).sum())(x)
+    assert_identical(found, torch.func.grad(lambda x: plain(x).sum())(x))
 
 
 def test_a_state_dict_that_is_kept_saves_and_copies_as_plain_tensors():
