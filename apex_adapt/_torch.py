@@ -218,22 +218,20 @@ def has_aliases(tensor: torch.Tensor) -> bool:
 def is_only_returned() -> bool:
     """In a leaf's hook: whether `autograd.grad` is running, which adds to no `.grad`."""
     node = current_autograd_node()
-    try:
-        if node is not None:
-            torch._C._will_engine_execute_node(node)
-    except RuntimeError:  # It refuses to answer for such a leaf.
-        return True
-    return False
+    return node is not None and _will_execute(node) is None
 
 
 def may_reach(leaf: torch.Tensor) -> bool:
     """In a hook: whether the running backward pass has a path to this leaf, or will not say."""
     with torch.enable_grad():
-        node = torch.autograd.graph.get_gradient_edge(leaf).node
+        return _will_execute(torch.autograd.graph.get_gradient_edge(leaf).node) is not False
+
+
+def _will_execute(node: Any) -> bool | None:
     try:
-        return bool(_untyped._C._will_engine_execute_node(node))
-    except RuntimeError:
-        return True
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # It refuses to answer for a leaf of `autograd.grad`.
+        return None
 
 
 def is_making_fx() -> bool:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from array import array
 from dataclasses import dataclass, field
-from typing import Any, Iterator, Mapping, Sequence
+from operator import itemgetter
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ class Selection:
     device: torch.device
     dtypes: Mapping[str, torch.dtype]
     dense: bool
-    rows: Sequence[int]
+    pick: Callable[[Sequence[Any]], Sequence[Any]]  # takes these rows out of a column
     lengths: array[int]
     groups: array[int]
     runs: Runs = field(default_factory=Runs)
@@ -56,24 +57,23 @@ class Table:
         self.lengths = selection.lengths
         self.groups = selection.groups
         self.places, self.packed_places = selection.places, selection.packed_places
-        self._rows = selection.rows
+        self._pick = selection.pick
         self._runs, self._widths = selection.runs, selection.widths
         self._columns = columns
         self._addresses: dict[str, Sequence[int]] = {}
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self.lengths)
 
     def __contains__(self, role: str) -> bool:
         return role in self.dtypes
 
     def tensors(self, role: str) -> list[Tensor]:
-        tensors = self._columns[role].local()
-        return tensors if len(tensors) == len(self._rows) else self._pick(tensors)
+        return list(self._pick(self._columns[role].local()))
 
     def wholes(self, role: str) -> list[Tensor]:
         """Like `tensors`, with each DTensor in place of this rank's shard of it."""
-        return self._pick(self._columns[role].tensors)
+        return list(self._pick(self._columns[role].tensors))
 
     def addresses(self, role: str) -> Sequence[int]:
         """A buffer of 64-bit addresses."""
@@ -83,9 +83,8 @@ class Table:
         """Those of every role."""
         if not self._addresses:
             for role in self.dtypes:
-                found = self._columns[role].addresses
-                is_whole = len(found) == len(self._rows)
-                self._addresses[role] = found if is_whole else array("Q", self._pick(found))
+                own = self._pick(self._columns[role].addresses)
+                self._addresses[role] = own if isinstance(own, memoryview) else array("Q", own)
         return self._addresses
 
     def widths(self) -> Sequence[int]:
@@ -104,8 +103,7 @@ class Table:
             if column.shared_version is not None:
                 written += column.shared_version.heads.values()
             else:
-                is_whole = len(column.tensors) == len(self._rows)
-                written += column.tensors if is_whole else self._pick(column.tensors)
+                written += self._pick(column.tensors)
         bump_versions(written)
 
     def runs(
@@ -124,9 +122,6 @@ class Table:
             return (([row], dict(zip(roles, tensors))) for row, tensors in rows)
         places = [self._columns[role].survey.addresses for role in roles]
         return self._runs.merge(columns, places, [None] * len(self) if keys is None else keys)
-
-    def _pick(self, values: Sequence[Any]) -> list[Any]:
-        return [values[row] for row in self._rows]
 
 
 def select(
@@ -153,7 +148,7 @@ def select(
             device,
             dict(dtypes),
             dense,
-            rows,
+            _picker(rows),
             lengths=array("q", [leads[row].numel() for row in rows]),
             groups=array("q", [(groups[row] or 0) if groups else 0 for row in rows]),
             places=[places[row] for row in rows if narrow],
@@ -161,6 +156,12 @@ def select(
         )
         for (device, dtypes, dense, narrow), rows in kinds.items()
     ]
+
+
+def _picker(rows: list[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Neighbouring rows are a slice, which does not copy a buffer."""
+    are_neighbours = rows[-1] - rows[0] + 1 == len(rows)
+    return itemgetter(slice(rows[0], rows[-1] + 1)) if are_neighbours else itemgetter(*rows)
 
 
 def _is_dense(row: Mapping[str, Tensor]) -> bool:
