@@ -33,7 +33,7 @@ class _Casts:
     def __init__(
         self, device_type: str, half: torch.dtype, moved: Mapping[str, str], verbose: bool
     ) -> None:
-        self.device_type, self._verbose = device_type, verbose
+        self.device_type, self._verbose, self._is_removed = device_type, verbose, False
         self._before = (
             torch.is_autocast_enabled(device_type),
             torch.get_autocast_dtype(device_type),
@@ -64,14 +64,16 @@ class _Casts:
 
     def remove(self) -> None:
         self.switch(False)
+        self._is_removed = True
         self._set(*self._before)
         _patches.autocast_rules.undo()
         _patches.autocast_filter.undo()
         _patches.compiled_backward_without_autocast.undo()
 
     def switch(self, on: bool) -> None:
-        torch.set_autocast_enabled(self.device_type, on)
-        _torch.set_key_included(_FILTER, on)
+        if not self._is_removed:  # A block of `switched` may outlast a reset.
+            torch.set_autocast_enabled(self.device_type, on)
+            _torch.set_key_included(_FILTER, on)
 
     def cast(self, rule: str, arguments: Any, function: Any) -> Any:
         """Casts the floating tensors on this device type, but never fp64 ones."""
@@ -193,17 +195,12 @@ def switched(on: bool) -> Iterator[None]:
         yield
         return
     was_on = torch.is_autocast_enabled(casts.device_type)
-
-    def restore() -> None:
-        if _casts is casts:  # not after a reset inside the block
-            casts.switch(was_on)
-
-    try:  # In a `finally`, Ctrl-C could cut the only call of `restore` short.
+    try:  # In a `finally`, Ctrl-C could cut the only switch back short.
         casts.switch(on)
         yield
-        restore()
+        casts.switch(was_on)
     except BaseException:
-        restore()
+        casts.switch(was_on)
         raise
 
 

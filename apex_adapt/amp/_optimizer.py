@@ -124,6 +124,7 @@ def _policy(optimizer: Optimizer, setup: Setup) -> Policy:
         scalers=setup.scalers,
         flag_groups=[] if options.overflow_group is None else [options.overflow_group],
         report=OverflowLog(),
+        backend=setup.runtime.on(setup.device).backend,
         admit=functools.partial(admit, options),
     )
 

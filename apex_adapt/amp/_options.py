@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any, Callable, Collection, Iterator, Mapping
 
 import torch
@@ -73,7 +74,7 @@ class Options:
     def dynamic(self) -> bool:
         return self.loss_scale == "dynamic"
 
-    @property
+    @cached_property
     def skips_overflows(self) -> bool:
         """O0 and O3 are baselines: with a static scale they hide nothing."""
         return self.dynamic or self.opt_level in ("O1", "O2")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, ContextManager, Iterator, Sequence
 
 import torch
@@ -14,8 +14,7 @@ from ..gradients._block import Block
 from ..gradients._gradients import Gradients
 from ..weights._master import unsettled
 from ..weights._masters import publish
-from . import _optimizer
-from ._casts import disable_casts
+from . import _casts, _optimizer
 from ._scaler import LossScaler
 from ._state import Setup, _amp_state
 
@@ -41,7 +40,19 @@ def scale_loss(
             optimizer, to a later block or the step.
         delay_overflow_check: leave only the scale's update to a later block or the step.
     """
-    return _Uncompiled(_run_block(loss, optimizers, loss_id, delay_unscale, delay_overflow_check))
+    listed = _optimizer.as_list(optimizers)
+    if _amp_state.disabled and not any(map(_optimizer.gradients_of, listed)):
+        return _Uncompiled(nullcontext(loss))
+    if not isinstance(loss, Tensor):
+        raise TypeError(f"the loss must be a tensor; got {type(loss).__name__}")
+    setup = _newest_setup(listed)
+    scaler, members = _scaler(setup, loss_id), []
+    for optimizer in listed:  # One that `initialize` has not seen joins the setup.
+        members.append(_optimizer.gradients_of(optimizer) or _optimizer.join(optimizer, setup))
+    _amp_state.loaded = []
+    block = Block(members, scaler, setup.options.skips_overflows, delay_unscale)
+    loss = loss if loss.dtype is torch.float64 else loss.float()
+    return _Uncompiled(_run(block, loss, delay_overflow_check))
 
 
 class _Uncompiled:
@@ -60,43 +71,19 @@ class _Uncompiled:
 
 
 @contextmanager
-def _run_block(
-    loss: Tensor, optimizers: Any, loss_id: int, delay_unscale: bool, delay_overflow_check: bool
-) -> Iterator[Tensor]:
-    loss, block = _begin(loss, optimizers, loss_id, delay_unscale)
-    if block is None:
-        yield loss
-        return
+def _run(block: Block, loss: Tensor, delay_overflow_check: bool) -> Iterator[Tensor]:
     try:
-        with disable_casts():
+        with _casts.switched(False):
             scaled = block.open(loss)
             try:
                 yield scaled
             except BaseException:
                 block.abandon()
                 raise
-            block.close(loss, delay_overflow_check)
+            block.close(delay_overflow_check)
     except BaseException:
         block.give_up()
         raise
-
-
-def _begin(
-    loss: Tensor, optimizers: Any, loss_id: int, delay_unscale: bool
-) -> tuple[Tensor, Block | None]:
-    """The loss in at least fp32, and its block. If amp is disabled, the loss as it is and None."""
-    listed = _optimizer.as_list(optimizers)
-    if _amp_state.disabled and not any(map(_optimizer.gradients_of, listed)):
-        return loss, None
-    if not isinstance(loss, Tensor):
-        raise TypeError(f"the loss must be a tensor; got {type(loss).__name__}")
-    setup = _newest_setup(listed)
-    scaler, members = _scaler(setup, loss_id), []
-    for optimizer in listed:  # One that `initialize` has not seen joins `call`.
-        members.append(_optimizer.gradients_of(optimizer) or _optimizer.join(optimizer, setup))
-    _amp_state.loaded = []
-    block = Block(members, scaler, setup.options.skips_overflows, delay_unscale)
-    return loss if loss.dtype is torch.float64 else loss.float(), block
 
 
 def master_params(optimizer: Optimizer) -> Iterator[Tensor]:
@@ -113,9 +100,8 @@ def master_params(optimizer: Optimizer) -> Iterator[Tensor]:
 def _show_masters(gradients: Gradients) -> None:
     """Between backward and the step a script is after the gradients, and this would be wasted."""
     masters = gradients.refresh().masters
-    publish(
-        list(unsettled), keeps_watching=True
-    )  # A state dict's entries may have been written to.
+    # A state dict's entries may have been written to.
+    publish(list(unsettled), keeps_watching=True)
     if gradients.is_stepped:
         masters.watch()
 

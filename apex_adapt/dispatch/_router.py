@@ -112,13 +112,16 @@ class GradStats(Router):
 
         Over DTensors it is a collective, and the norms are the whole's. `found_inf` stays local.
         """
+        parts: list[Tensor] = []
         if x.survey.of_shards:
-            return _joined(list(self._across_ranks(x, order, factor, found_inf)))
-        parts = []
-        for launch in self.launches({"x": x}):
-            op = launch.backend.grad_stats
-            parts.append(_checked(launch, op, found_inf, order, launch.place(factor)))
-        return _joined(parts)
+            parts += self._across_ranks(x, order, factor, found_inf)
+        else:
+            for launch in self.launches({"x": x}):
+                op = launch.backend.grad_stats
+                parts.append(_checked(launch, op, found_inf, order, launch.place(factor)))
+        if len(parts) < 2:
+            return parts[0] if parts else None
+        return torch.cat([part.to(home_device(parts)) for part in parts])
 
     def _across_ranks(
         self, x: Column, order: float, factor: Tensor | None, found_inf: Tensor | None
@@ -129,12 +132,6 @@ class GradStats(Router):
             parts = stats(Column.of(local[row] for row in rows), order, factor, found_inf)
             if parts is not None:
                 yield join_norms(parts, order, spread)
-
-
-def _joined(parts: list[Tensor]) -> Tensor | None:
-    if len(parts) < 2:
-        return parts[0] if parts else None
-    return torch.cat([part.to(home_device(parts)) for part in parts])
 
 
 class RuleRouter(Router):

@@ -56,7 +56,7 @@ _positions = count()
 _ignore: Callable[[Tensor], None] = cast("deque[Tensor]", deque(maxlen=0)).append
 
 open_blocks: list[Callable[[], OpenBlock | None]] = []
-"""The innermost comes last. One that Ctrl-C has left behind drops out by itself."""
+"""The innermost comes last. One that Ctrl-C has left behind is a dead reference."""
 
 
 def _nothing() -> None:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import threading
 import weakref
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..combine._ranks import Group, has_peers
+from ..combine._ranks import has_peers
 from ..dispatch._walk import leaves_of
 from . import _arrivals, _inputs
 from ._gradients import Gradients, live_gradients
@@ -37,7 +38,6 @@ class Block:
         self._stray_ids: set[int] = set()
         self._inputs: list[Tensor] = []
         self._graphs: list[bool] = []  # `create_graph` of each backward pass
-        self._reference = weakref.ref(self, _forget)
 
     def open(self, loss: Tensor) -> Tensor:
         """Returns the scaled loss. A refusal comes before anything has changed."""
@@ -45,14 +45,13 @@ class Block:
             gradients.prepare_block()
             gradients.reducer.refuse_block(self._sends)
         self._loss = loss
-        known = self._members[0].store.ledger.rows
-        others = [leaf for leaf in leaves_of(loss) if id(leaf) not in known]
-        _arrivals.open_blocks.append(self._reference)
+        known, leaves = self._members[0].store.ledger.rows, leaves_of(loss)
+        _arrivals.open_blocks.append(weakref.ref(self))
         for gradients in self._members:
             # Two optimizers' early collectives could come in another order on another rank.
             self._open(gradients, overlap=len(self._members) == 1)
-        if others:
-            self._open_strays(others)
+        if not known.keys() >= set(map(id, leaves)):
+            self._open_strays([leaf for leaf in leaves if id(leaf) not in known])
         scaled = self._scaler.apply(loss)
         if scaled.grad_fn is not None:
             scaled.grad_fn.register_prehook(partial(_note_graph, self._graphs))
@@ -68,19 +67,19 @@ class Block:
             owners[-1].prepare_block()
             self._open(owners[-1], overlap=False)
 
-    def close(self, loss: Tensor, delay_overflow_check: bool) -> None:
+    def close(self, delay_overflow_check: bool) -> None:
         scaler, inv_scale = self._scaler, None
         self._close(scaler.found_inf if self._checks else None, complete=True)
         if self._checks:
             # An enclosing block has yet to unscale by the present scale.
             is_nested = bool(_arrivals.open_blocks and self._others_of_its_scaler())
             waits = delay_overflow_check or not self._sends or is_nested
-            loss, shared = loss.detach(), []
+            loss = self._loss.detach()
             if has_peers():
-                shared = self._groups_for_guests()
+                self._name_flag_groups()
             for gradients in self._opened:
                 is_member = gradients in self._members
-                held_back = gradients.wait_for(scaler, loss, shared, reports=is_member)
+                held_back = gradients.wait_for(scaler, loss, reports=is_member)
                 # The ranks must agree, and only the block that reduces shows each the others' infs.
                 waits |= held_back and is_member
             if not waits:
@@ -101,7 +100,7 @@ class Block:
 
     def give_up(self) -> None:
         """After an exception in `open`, `close` or `abandon`, only clearing can mend the rest."""
-        _forget(self._reference)
+        self._unlist()
         for gradients in self._opened:
             gradients.give_up_block()
         for store in self._strays:
@@ -133,7 +132,7 @@ class Block:
             store.rescale(scale, None)
             if has_peers():  # A wrapper may average them.
                 store.carry(scale, None)
-        store.begin_block(scale, is_whole=False)
+        store.begin_block(scale, is_sent=True)
 
     def _lacks(self, param: Tensor) -> bool:
         blocks = (self, *self._others_of_its_scaler())
@@ -144,7 +143,7 @@ class Block:
         return [x for x in blocks if x and x is not self and x._scaler is self._scaler]
 
     def _close(self, found_inf: Tensor | None, complete: bool) -> None:
-        _forget(self._reference)
+        self._unlist()
         opened, count = self._opened, len(self._members)
         if len(opened) > count + 1:  # Guests arrive in another order on another rank.
             opened[count:] = [each for _, each in live_gradients() if each in opened[count:]]
@@ -167,12 +166,18 @@ class Block:
             for store in self._strays:
                 store.wipe(found_inf)
 
-    def _groups_for_guests(self) -> list[Group]:
+    def _name_flag_groups(self) -> None:
         """A guest's inf may be on one rank only. Whether there could be one, every rank knows."""
         unlisted = (each for _, each in live_gradients() if each not in self._members)
-        if not any(each.policy.device is not None for each in unlisted):
-            return []
-        return [group for each in self._members for group in each.reducer.replicas()]
+        for_guests = []
+        if any(each.policy.device is not None for each in unlisted):
+            for_guests = [group for each in self._members for group in each.reducer.replicas()]
+        for gradients in self._members:
+            self._scaler.flag_groups[id(gradients)] = [*gradients.flag_groups(), *for_guests]
+
+    def _unlist(self) -> None:
+        with suppress(ValueError):
+            _arrivals.open_blocks.remove(weakref.ref(self))
 
 
 def _note_graph(graphs: list[bool], _: object) -> None:
@@ -186,8 +191,3 @@ def _is_parameter(leaf: Tensor) -> bool:
 def _is_stray(param: Tensor) -> bool:
     """It also hooks a lazy parameter, which could not be hooked before its first forward pass."""
     return not _arrivals.listener_of(param).owners()
-
-
-def _forget(reference: Any) -> None:
-    if reference in _arrivals.open_blocks:
-        _arrivals.open_blocks.remove(reference)

@@ -6,7 +6,7 @@ import warnings
 import weakref
 from itertools import chain
 from operator import itemgetter
-from typing import Any, Callable, Iterable, NamedTuple, Optional, Sequence, final
+from typing import Any, Callable, Iterable, NamedTuple, Optional, final
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from .. import _torch
 from ..combine._flat import FlatBuffers
 from ..combine._overlap import BackwardEnd, after_backward
-from ..combine._ranks import Group, has_peers
+from ..combine._ranks import Group
 from ..dispatch import _split_model, _walk
 from ..dispatch._column import ABSENT, Column
 from ..dispatch._router import GradStats, all_zero, launch_of
@@ -24,7 +24,7 @@ from ..weights._masters import publish
 from ..weights._weight import clear_unread, make_weight, require_unwritten_originals, widened
 from . import _arrivals
 from ._combined import Combined, Flats
-from ._overflow import Overflow, Scaler, no_overflow
+from ._overflow import Overflow, Scaler, no_overflow, share_flag
 from ._policy import Policy
 from ._reducer import Opening, Reducer, Sends
 from ._rows import Rows
@@ -94,7 +94,7 @@ class Gradients:
         self._optimizer = weakref.ref(optimizer)
         _live[id(optimizer)] = self
         self.policy, self.reducer = policy or Policy(), reducer or Reducer()
-        self.overflow = Overflow(self.policy.report)
+        self.overflow = Overflow(self.policy.backend, self.policy.report)
         self.is_stepped = True
         self.rows, self.store = Rows([], False), GradStore([])
         self.own = self.store
@@ -183,7 +183,8 @@ class Gradients:
     def prepare_block(self) -> None:
         """It may refuse the block."""
         self._refresh_and_check()
-        self._prepare_reducer()
+        if self.reducer.prepare(self.store):
+            self._remake_stores()
 
     def open_block(self, opening: Opening) -> None:
         """Brings the sums so far to the scale of the coming backward."""
@@ -216,15 +217,17 @@ class Gradients:
         if ledger.factor is not None:
             ledger.factor = ledger.factor.clone() if before_update is None else before_update
 
-    def wait_for(
-        self, scaler: Scaler, loss: Tensor, groups: Sequence[Group], reports: bool
-    ) -> bool:
+    def wait_for(self, scaler: Scaler, loss: Tensor, reports: bool) -> bool:
         """Has the scaler's next update set the flag. True if the block sent nothing."""
-        own_groups, held_back = self.reducer.reduction(self.rows)
+        held_back = self.reducer.reduction(self.rows).held_back
         self._is_averaged &= not held_back
-        groups = [*own_groups, *self._flag_groups(), *groups] if reports else []
-        self.overflow.wait_for(scaler, loss, groups, reports)
+        self.overflow.wait_for(scaler, loss, reports)
         return held_back
+
+    def flag_groups(self) -> list[Group]:
+        """Those whose ranks must be told of an overflow in the latest backward."""
+        of_reducer = self.reducer.reduction(self.rows).flag_groups
+        return [*of_reducer, *self.policy.flag_groups, *_split_model.flag_groups()]
 
     def give_up_block(self) -> None:
         _arrivals.unmute(self._listeners, self._calls)
@@ -240,7 +243,8 @@ class Gradients:
         if self._open:
             return
         if not self._in_plain_pass:
-            self._prepare_reducer()
+            if self.reducer.prepare(self.store):
+                self._remake_stores()
             sends = self.reducer.sends(True)
             self._adds_on_arrival = sends is Sends.NO and not self.is_stepped
             self._in_plain_pass = True
@@ -385,10 +389,9 @@ class Gradients:
         combined = Combined(rows, store, store.flat) if store.flat else None
         self.store, self.own, self.combined, self.rows = store, own, combined, rows
 
-    def _prepare_reducer(self) -> None:
-        if self.reducer.prepare(self.store):
-            self.store.settle()
-            self._use(self.rows, self.store.weights)
+    def _remake_stores(self) -> None:
+        self.store.settle()
+        self._use(self.rows, self.store.weights)
 
     def _open_stores(self, scaler: Scaler, sends: Sends) -> None:
         store = self._without_open_weights() if self._sharers else self.store
@@ -396,7 +399,7 @@ class Gradients:
         self._open, self._scaler, scale = stores, scaler, None if scaler.is_one else scaler.scale
         self._begin_backward(stores, scale, sends)
         for each in stores:
-            each.begin_block(scale, is_whole=sends is Sends.NO and has_peers())
+            each.begin_block(scale, is_sent=sends is not Sends.NO)
 
     def _without_open_weights(self) -> GradStore:
         """A weight that two optimizers share is scaled and unscaled by the first to be opened."""
@@ -446,13 +449,12 @@ class Gradients:
         self.is_stepped, self._is_averaged, self._is_checked = True, False, False
         self.has_plain_part = self._in_plain_pass = False
 
-    def _refresh_and_check(self) -> Rows:
-        rows = self.refresh()
+    def _refresh_and_check(self) -> None:
+        self.refresh()
         if self._open or self._has_unknown_scale:
             self._require_known_scale()
         if widened:
             require_unwritten_originals()
-        return rows
 
     def _take_weights_back(self) -> None:
         """An offloaded or sharded optimizer takes a gradient only if it had the weight last."""
@@ -471,9 +473,6 @@ class Gradients:
         if self.policy.checks and not self._is_checked:
             self._check()
 
-    def _flag_groups(self) -> list[Group]:
-        return [*self.policy.flag_groups, *_split_model.flag_groups()]
-
     def _check(self) -> None:
         policy, overflow = self.policy, self.overflow
         assert policy.device is not None
@@ -484,8 +483,8 @@ class Gradients:
         if overflow.repeated is not None and overflow.repeated.is_about(self.own.first_grad()):
             found_inf += overflow.repeated.skip.to(found_inf.device)
         self._stats(grads, torch.inf, factor, found_inf)
-        groups = [*self.reducer.reduction(self.rows).flag_groups, *self._flag_groups()]
-        overflow.record_unscaled(found_inf, groups)
+        share_flag(found_inf, self.flag_groups())
+        overflow.record(None, found_inf.reshape(1))  # No loss scale moves for it.
         self._is_checked = True
 
     def _measure(

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..combine._ranks import Group, has_peers, talking
-from ..dispatch._runtime import runtime
+from ..dispatch import Backend
 
 
 class Scaler(Protocol):
@@ -71,7 +71,9 @@ class Overflow:
             mean that they were cleared.
     """
 
-    def __init__(self, report: Callable[[list[Outcome]], None] | None) -> None:
+    def __init__(
+        self, backend: Backend | None, report: Callable[[list[Outcome]], None] | None
+    ) -> None:
         self.skip: Tensor | None = None
         self.last_skip: Tensor | None = None
         self.repeated: Repeated | None = None
@@ -79,32 +81,23 @@ class Overflow:
         self.awaited: dict[Scaler, Tensor] = {}  # each with the loss of its latest block
         self._checks: list[_Check] = []
         self._unreported: deque[list[_Check]] = deque()
-        self._report = report
+        self._backend, self._report = backend, report
 
     def set_skip(self, found_inf: Tensor) -> None:
         self.skip = found_inf if self.skip is None else self.skip + found_inf.to(self.skip.device)
 
-    def wait_for(
-        self, scaler: Scaler, loss: Tensor, flag_groups: Sequence[Group], reports: bool
-    ) -> None:
+    def wait_for(self, scaler: Scaler, loss: Tensor, reports: bool) -> None:
         """A block has ended, and the scaler's next update will say whether it overflowed."""
         self.awaited[scaler], self._reports = loss, reports
         scaler.waiting.add(self)
-        scaler.flag_groups[id(self)] = flag_groups
 
     def record(self, scaler: Scaler | None, outcome: Tensor) -> None:
         """`outcome` has the numbers of an `Outcome`, still on the device."""
         self.set_skip(outcome[0])
         if scaler is not None:
             self.awaited.pop(scaler, None)
-        if self._reports or scaler is None:
-            backend = runtime().on(outcome.device).backend
-            self._checks.append(_Check(scaler, backend.read_later(outcome)))
-
-    def record_unscaled(self, found_inf: Tensor, flag_groups: Sequence[Group]) -> None:
-        """Takes the flag of gradients that came from no block. No loss scale moves for it."""
-        share_flag(found_inf, flag_groups)
-        self.record(None, found_inf.reshape(1))
+        if self._backend is not None and (self._reports or scaler is None):
+            self._checks.append(_Check(scaler, self._backend.read_later(outcome)))
 
     def clear(self) -> None:
         """The gradients that the flag was about are gone."""

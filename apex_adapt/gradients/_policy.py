@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..combine._ranks import Group
+from ..dispatch import Backend
 from ._overflow import Outcome
 from ._views import CombineOptions
 
@@ -18,6 +19,9 @@ class Policy(NamedTuple):
 
     device: torch.device | None = None
     """Where amp keeps its flags; None without amp."""
+
+    backend: Backend | None = None
+    """That of `device`, which brings the flags to the host."""
 
     fused: bool = False
     """The engine makes the step, so a factor can be left pending for it."""

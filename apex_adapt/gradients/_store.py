@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
+from ..combine._ranks import has_peers
 from ..dispatch import _walk
 from ..dispatch._column import ABSENT, Column
 from ..dispatch._router import GradStats, Scale
@@ -54,7 +55,9 @@ class GradStore:
         records: list[Any] = list(map(gradient_of, weights)) if owns else [None] * len(weights)
         self._records = list(filter(None, records))
         self.wide = [row for row, record in enumerate(records) if record and record.dtype]
-        self._wide_records = GradReader([records[row] for row in self.wide])
+        self._wide_records = [records[row] for row in self.wide]
+        both = [*weights, *self._wide_records]
+        self._slots_and_sums = GradReader(both) if self.wide else self.slots
         holders = [x if x and x.dtype else weight for x, weight in zip(records, weights)]
         self.sums = GradReader(holders) if self.wide else self.slots
         self._dtypes = [(x and x.dtype) or None for x in records]
@@ -68,7 +71,7 @@ class GradStore:
         self._averaged: Averaged | None = None
         self._stats, self._rescale, self._unscale = GradStats(), Scale(), Scale()
         self._scale: Tensor | None = None  # that of the open block
-        self._is_narrow, self._is_shown, self._is_whole_in_block = narrow, False, False
+        self._is_narrow, self._is_shown, self._is_sent = narrow, False, False
         self._defers_sums = False  # What is deferred has been unscaled and widened already.
 
     def enlist(self) -> None:
@@ -94,7 +97,7 @@ class GradStore:
         deferred = self.ledger.deferred
         if deferred is not None and any(map(is_not, deferred.tensors, repeat(ABSENT))):
             return True
-        return self.slots.any() or self._wide_records.any()
+        return self._slots_and_sums.any()
 
     def first_grad(self) -> Tensor | None:
         deferred = self.ledger.deferred
@@ -146,9 +149,9 @@ class GradStore:
         for holder, part in wide:
             holder._grad = part
 
-    def begin_block(self, scale: Tensor | None, is_whole: bool) -> None:
-        """With `is_whole`, a script that reads `.grad` in the block finds the sum so far in it."""
-        self._scale, self._is_whole_in_block, self.ledger.in_block = scale, is_whole, True
+    def begin_block(self, scale: Tensor | None, is_sent: bool) -> None:
+        """`is_sent` is false if nothing that we know of will average the slots."""
+        self._scale, self._is_sent, self.ledger.in_block = scale, is_sent, True
         for views in self.flat.kept if self.flat else ():
             views.attach_zeros(self._narrow.is_aside)
 
@@ -174,8 +177,10 @@ class GradStore:
         self._rescale(scale, x=Column.of(sums), out=Column.of(scaled))
 
     def complete_in_block(self, weight: Tensor) -> None:
+        """Puts the sum so far in the slot, if a script that reads `.grad` in a block needs it."""
         is_before_backward = weight._grad is None and _torch.current_graph_task_id() < 0
-        if self._is_whole_in_block or is_before_backward:
+        may_average_by_hand = not self._is_sent and has_peers()
+        if is_before_backward or may_average_by_hand:
             self._narrow.add(weight)
             row = self.ledger.rows[id(weight)]
             if self._dtypes[row] and self.sums.holders[row]._grad is not None:
@@ -269,16 +274,14 @@ class GradStore:
         self.end_accumulation()
         if set_to_none:
             if ledger.deferred is None:  # or else they are all there
-                self.slots.drop()
-                self._wide_records.drop()
+                self._slots_and_sums.drop()
             ledger.deferred = ledger.factor = ledger.norms = None
             self._is_shown = False
         elif ledger.deferred is not None:
             zero_grads(ledger.deferred.tensors)
             ledger.factor = ledger.norms = None
         else:
-            self.slots.zero()
-            self._wide_records.zero()
+            self._slots_and_sums.zero()
         if self.flat:
             self.flat.zero_if_shown()
 
@@ -322,7 +325,7 @@ class GradStore:
                 self._stats(grads, torch.inf, None, found_inf)
             return
         sums = _walk.attributes(self.sums.holders, SLOT, ABSENT)
-        adds = self._wide_records.any()
+        adds = _walk.any_attribute(self._wide_records, SLOT)
         if grads.survey.has_opaque or (adds and any(_walk.attributes(sums, "is_sparse"))):
             grads = self._add_sparse(grads, sums, factor, found_inf)
         views = self.flat.sums.fit(grads) if self.flat else None

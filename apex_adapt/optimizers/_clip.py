@@ -13,7 +13,7 @@ from .. import _torch
 from ..dispatch import _split_model
 from ..dispatch._column import ABSENT
 from ..dispatch._router import GradStats, Scale
-from ..dispatch._runtime import runtime
+from ..gradients._gradients import clip_factor
 from ..gradients._reader import GradReader
 from ..weights._master import weights_of
 
@@ -48,8 +48,7 @@ def clip_grad_norm_(
     parts = _split_model.join(parts, order, weights)
     if parts is None:
         return torch.zeros(())
-    backend = runtime().backend_for("clip_factor", parts.device)
-    norm, factor = backend.clip_factor(parts, order, max_norm, None)
+    norm, factor = clip_factor(parts, order, max_norm, None)
     if error_if_nonfinite and not norm.isfinite():
         raise RuntimeError(
             f"the gradients' total norm of order {order} is non-finite, so it cannot be clipped. "

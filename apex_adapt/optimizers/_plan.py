@@ -15,12 +15,7 @@ from ..dispatch._column import ABSENT, Column, SharedVersion
 from ..dispatch._router import Router, RuleRouter
 from ..dispatch._runtime import Runtime, home_device
 from ..dispatch._shards import join_sums, rows_by_spread
-from ..dispatch._walk import (
-    hold_same_values,
-    require_memory,
-    same_objects,
-    values_of,
-)
+from ..dispatch._walk import hold_same_values, require_memory, same_objects, values_of
 from ..dispatch.formats import Place, scales_role
 from ..dispatch.rules import Rule
 from ..gradients._gradients import Update
@@ -110,12 +105,12 @@ class Plan:
         self._keys, self._is_entry = list(state), [isinstance(key, Tensor) for key in state]
         self._values = values_of(self._entries(state))
         of_groups = optimizer._group_steps.counters if counts_groups else []
-        self._counters = Column.of([*self._state["step"].tensors, *of_groups])
+        counters = Column.of([*self._state["step"].tensors, *of_groups])
+        self._counts = Router("count_steps").launches({"x": counters})
         # One pass over all the state is quicker than one for each slot.
         self._all_state = Column.of(
             x for each in self._state.values() for x in each.tensors if x is not ABSENT
         )
-        self._count = Router("count_steps")
 
     def holds(self, plan_key: PlanKey, state: State) -> bool:
         return (
@@ -126,17 +121,17 @@ class Plan:
         )
 
     def run(self, optimizer: FusedOptimizer, update: Update, options: Sequence[Any]) -> None:
-        columns = {"grad": update.grads, **self._columns}
-        routes = [part.router.launches(columns) for part in self._parts]
         max_norm = optimizer._max_grad_norm()
         if max_norm is not None and 0 < max_norm < math.inf:
             update = optimizer._gradients.clipped(update, max_norm, optimizer._join_norms)
-        for launch in self._count.launches({"x": self._counters}):
-            launch.backend.count_steps(launch.tables, launch.place(update.skip))
+        # Routing may refuse a row, so all of it comes before anything is written.
+        columns = {"grad": update.grads, **self._columns}
         calls = [
-            (part.router, launches, *part.arguments(options, update.factor))
-            for part, launches in zip(self._parts, routes)
+            (part.router, part.router.launches(columns), *part.arguments(options, update.factor))
+            for part in self._parts
         ]
+        for launch in self._counts:
+            launch.backend.count_steps(launch.tables, launch.place(update.skip))
         joins = bool(self._sums.matrices and (self._spreads or optimizer._is_sharded()))
         if joins:
             for router, launches, own, factor in calls:
@@ -212,12 +207,12 @@ def _prepare_state(
 ) -> dict[str, dict[int, str]]:
     """Brings these rows' state into form. Returns, for each role, each row's key in its entry."""
     gradients = optimizer._gradients
+    params, groups, owners = gradients.rows.params, gradients.rows.groups, gradients.rows.keys
     keys: dict[str, dict[int, str]] = defaultdict(dict, step={})
     rows_with: dict[str, list[int]] = defaultdict(list)
     for row, form in forms.items():
-        param, group = gradients.rows.params[row], gradients.rows.groups[row]
+        param, group, owner = params[row], groups[row], owners[row]
         rule, slots, _ = plan_key.rules[group]
-        owner = gradients.rows.keys[row]
         if owner in optimizer.state and (form.place is None or param.dtype not in REMAINDERS):
             keeps_master = optimizer._has_fp32_master(param)
             _state.take_up_remainder(optimizer.state[owner], param, keeps_master)
@@ -247,13 +242,9 @@ def _prepare_state(
     for slot, rows in rows_with.items():
         buffers = None if optimizer.storage is not None else gradients.state_buffers(slot)
         for row in rows:
-            param, rule = (
-                gradients.rows.params[row],
-                plan_key.rules[gradients.rows.groups[row]].rule,
-            )
-            entry = optimizer.state[gradients.rows.keys[row]]
+            entry, rule = optimizer.state[owners[row]], plan_key.rules[groups[row]].rule
             view = ABSENT if buffers is None else buffers.views[row]
-            _state.fill(entry, param, forms[row], rule, slot, view)
+            _state.fill(entry, params[row], forms[row], rule, slot, view)
             if slot in entry:
                 keys[slot][row] = slot
             else:

@@ -6,6 +6,7 @@ The rules use one count per parameter, as torch does. NVIDIA's optimizers instea
 
 from __future__ import annotations
 
+from operator import methodcaller
 from typing import Any, Mapping, Sequence
 
 import torch
@@ -57,7 +58,7 @@ class GroupSteps:
         }
 
     def are_current(self, groups: Sequence[dict[str, Any]]) -> bool:
-        steps = [group.get("step") for group in groups]
+        steps = list(map(methodcaller("get", "step"), groups))
         return same_objects(steps, self.counters) and versions(self.counters) == self._versions
 
     def install(

@@ -47,7 +47,7 @@ def interrupt(action, seen):
         nonlocal place
         if not any(part in frame.f_code.co_filename for part in SOURCE):
             return None
-        if frame.f_code.co_name in ("__del__", "_forget"):  # Python swallows what these raise.
+        if frame.f_code.co_name == "__del__":  # Python swallows what it raises.
             return None
         here = frame.f_code.co_filename, frame.f_lineno
         # No signal is handled at the NOP of a `try:`, which Python leaves outside any handler.
