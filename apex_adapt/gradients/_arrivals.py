@@ -1,4 +1,4 @@
-"""Tells a parameter's optimizers of a gradient that is about to arrive outside their blocks."""
+"""Tells a parameter's optimizers of a gradient that is about to arrive, unless they expect it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from functools import partial
 from itertools import count
-from typing import Any, Callable, Iterable, Protocol, Sequence, cast
+from typing import Any, Callable, Iterable, Protocol, cast
 from weakref import ReferenceType, WeakValueDictionary, ref
 
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ from ..dispatch._walk import has_plain_storage, set_attributes
 
 
 class Owner(Protocol):
-    def note_plain_backward(self, weight_id: int) -> None: ...
+    def note_arrival(self, weight_id: int, is_plain: bool) -> None: ...
 
 
 class OpenBlock(Protocol):
@@ -72,9 +72,9 @@ def _tell(reference: ReferenceType[Listener], weight_id: int, grad: Tensor) -> N
     candidates = here if here or grad.is_cpu else blocks
     if candidates:
         candidates[0].cover(listener)
-    elif not _torch.is_only_returned():
+    if not _torch.is_only_returned():
         for owner in listener.owners():
-            owner.note_plain_backward(weight_id)
+            owner.note_arrival(weight_id, is_plain=not candidates)
 
 
 def listener_of(param: Tensor) -> Listener:
@@ -103,12 +103,30 @@ def owners_of(param: Tensor) -> list[Any]:
     return [] if listener is None else listener.owners()
 
 
-def claim(owner: Owner, params: Iterable[Tensor]) -> list[Listener]:
-    listeners = list(map(listener_of, params))
-    for listener in listeners:
-        others = [other for other in listener.owners() if other is not owner]
-        listener.owner_refs = list(map(ref, [*others, owner]))
-    return listeners
+class Listeners:
+    """Those of an optimizer's weights. Making this adds the optimizer to their owners."""
+
+    def __init__(self, owner: Owner, weights: list[Tensor]) -> None:
+        self._all = list(map(listener_of, weights))
+        self._tells = [listener.tell for listener in self._all]
+        self._ignores = [_ignore] * len(weights)
+        self._tells_of_halves = [
+            tell if weight.itemsize == 2 else _ignore for weight, tell in zip(weights, self._tells)
+        ]
+        for listener in self._all:
+            others = [other for other in listener.owners() if other is not owner]
+            listener.owner_refs = list(map(ref, [*others, owner]))
+
+    def owners(self) -> set[Any]:
+        return {owner for listener in self._all for owner in listener.owners()}
+
+    def mute(self, but_halves: bool) -> None:
+        set_attributes(
+            self._all, "__call__", self._tells_of_halves if but_halves else self._ignores
+        )
+
+    def unmute(self) -> None:
+        set_attributes(self._all, "__call__", self._tells)
 
 
 def watch(params: Iterable[Tensor]) -> None:
@@ -118,14 +136,6 @@ def watch(params: Iterable[Tensor]) -> None:
         listener.position = next(_positions)
         if not nn.parameter.is_lazy(param) and has_plain_storage(param) and not listener.owners():
             listener.weight = ref(param)
-
-
-def mute(listeners: list[Listener]) -> None:
-    set_attributes(listeners, "__call__", [_ignore] * len(listeners))
-
-
-def unmute(listeners: list[Listener], calls: Sequence[Any]) -> None:
-    set_attributes(listeners, "__call__", calls)
 
 
 def stop_listening() -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import _torch
 from ..combine._ranks import has_peers
 from ..dispatch._walk import leaves_of
 from . import _arrivals, _inputs
@@ -45,6 +46,8 @@ class Block:
             gradients.prepare_block()
             gradients.reducer.refuse_block(self._sends)
         self._loss = loss
+        # Without a graph it yields only the scale, for a loop of micro-batches to multiply by.
+        self._has_more_passes = not loss.requires_grad
         known, leaves = self._members[0].store.ledger.rows, leaves_of(loss)
         _arrivals.open_blocks.append(weakref.ref(self))
         for gradients in self._members:
@@ -54,11 +57,11 @@ class Block:
             self._open_strays([leaf for leaf in leaves if id(leaf) not in known])
         scaled = self._scaler.apply(loss)
         if scaled.grad_fn is not None:
-            scaled.grad_fn.register_prehook(partial(_note_graph, self._graphs))
+            scaled.grad_fn.register_prehook(partial(_note_pass, self._graphs, weakref.ref(self)))
         return scaled
 
     def cover(self, listener: _arrivals.Listener) -> None:
-        """A gradient is about to arrive for a parameter that no open optimizer has."""
+        """A gradient is about to arrive, perhaps for a parameter that no open optimizer has."""
         weight = listener.weight()
         if weight is not None:
             self._open_strays([weight])
@@ -109,7 +112,14 @@ class Block:
     def _open(self, gradients: Gradients, overlap: bool) -> None:
         self._opened.append(gradients)
         is_named = gradients in self._members
-        gradients.open_block(Opening(self._scaler, self._loss, is_named, self._sends, overlap))
+        opening = Opening(self._scaler, self._loss, is_named, self._sends, overlap)
+        gradients.open_block(opening, self._has_more_passes)
+
+    @_torch.disable_dynamo
+    def _expect_more_passes(self) -> None:
+        self._has_more_passes = True
+        for gradients in self._opened:
+            gradients.expect_more_passes()
 
     def _open_strays(self, leaves: list[Tensor]) -> None:
         """Opens those of `leaves` that are parameters in no optimizer."""
@@ -180,8 +190,10 @@ class Block:
             _arrivals.open_blocks.remove(weakref.ref(self))
 
 
-def _note_graph(graphs: list[bool], _: object) -> None:
+def _note_pass(graphs: list[bool], reference: weakref.ref[Block], _: object) -> None:
     graphs.append(torch.is_grad_enabled())
+    if len(graphs) == 2 and (block := reference()):
+        block._expect_more_passes()
 
 
 def _is_parameter(leaf: Tensor) -> bool:

@@ -6,7 +6,7 @@ import warnings
 import weakref
 from itertools import chain
 from operator import itemgetter
-from typing import Any, Callable, Iterable, NamedTuple, Optional, final
+from typing import Callable, Iterable, NamedTuple, Optional, final
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ from ..dispatch._router import GradStats, all_zero, launch_of
 from ..weights._master import separate_of, unsettled
 from ..weights._masters import publish
 from ..weights._weight import clear_unread, make_weight, require_unwritten_originals, widened
-from . import _arrivals
+from ._arrivals import Listeners
 from ._combined import Combined, Flats
 from ._overflow import Overflow, Scaler, no_overflow, share_flag
 from ._policy import Policy
@@ -99,8 +99,7 @@ class Gradients:
         self.rows, self.store = Rows([], False), GradStore([])
         self.own = self.store
         self.combined: Combined | None = None
-        self._listeners: list[_arrivals.Listener] = []
-        self._calls: list[Any] = []  # theirs, outside a block
+        self._listeners = Listeners(self, [])
         self._sharers: weakref.WeakSet[Gradients] = weakref.WeakSet()  # of some of the weights
         self._frozen: list[Tensor] = []  # weights that need a master once they are trainable
         self._admitted: set[int] = set()  # the ids of the masters that the groups have been given
@@ -110,7 +109,7 @@ class Gradients:
         self._is_averaged = False  # The sums so far are the same on every rank.
         self._is_checked = False  # A block, a clip or a step has looked for inf in all of them.
         self.has_plain_part = self._in_plain_pass = self._has_unknown_scale = False
-        self._adds_on_arrival = False  # The plain pass adds to 16-bit sums, and sends nothing.
+        self._adds_on_arrival = False  # The pass sends nothing, and may find 16-bit sums to add to.
         self.refresh()
 
     @property
@@ -186,11 +185,18 @@ class Gradients:
         if self.reducer.prepare(self.store):
             self._remake_stores()
 
-    def open_block(self, opening: Opening) -> None:
+    def open_block(self, opening: Opening, has_more_passes: bool) -> None:
         """Brings the sums so far to the scale of the coming backward."""
-        self._open_stores(opening.scaler, self.reducer.sends(opening.sends))
-        _arrivals.mute(self._listeners)
+        sends = self.reducer.sends(opening.sends)
+        self._open_stores(opening.scaler, sends)
+        self._adds_on_arrival = has_more_passes and sends is Sends.NO
+        self._listeners.mute(but_halves=self._adds_on_arrival)
         self.reducer.begin(opening)
+
+    def expect_more_passes(self) -> None:
+        """The open block has several, whose gradients autograd would add up in 16 bits."""
+        self._adds_on_arrival = not self._open[0].is_sent
+        self._listeners.mute(but_halves=self._adds_on_arrival)
 
     def end_backward(self, complete: bool) -> None:
         """Comes before any optimizer of the block is closed, since they may share weights."""
@@ -208,7 +214,7 @@ class Gradients:
         for other in self._sharers or ():
             other._is_checked &= other.is_in_block
         self._is_checked, self.overflow.had_grads = not self.has_plain_part, self.own.any()
-        _arrivals.unmute(self._listeners, self._calls)
+        self._listeners.unmute()
         self._open = []
 
     def pin_inv_scale(self, before_update: Tensor | None = None) -> None:
@@ -230,30 +236,25 @@ class Gradients:
         return [*of_reducer, *self.policy.flag_groups, *_split_model.flag_groups()]
 
     def give_up_block(self) -> None:
-        _arrivals.unmute(self._listeners, self._calls)
+        self._listeners.unmute()
         for store in self._open:
             store.end_backward()
             store.ledger.in_block = False
         self._has_unknown_scale, self._open = bool(self._open), []
         self.reducer.end(complete=False)
 
-    def note_plain_backward(self, weight_id: int) -> None:
-        """A backward pass outside any block is about to add to this weight's gradient."""
-        self._plain_pass.expect()
-        if self._open:
-            return
-        if not self._in_plain_pass:
-            if self.reducer.prepare(self.store):
-                self._remake_stores()
-            sends = self.reducer.sends(True)
-            self._adds_on_arrival = sends is Sends.NO and not self.is_stepped
-            self._in_plain_pass = True
-            stores = list(dict.fromkeys([self.store, self.own]))
-            self._begin_backward(stores, None, sends, is_plain=True)
-            self.has_plain_part, self._is_checked = True, False
-        # One at a time, since nothing would put the sums back after an exception.
-        if self._adds_on_arrival and weight_id in self.store.ledger.rows:
-            self.own.set_narrow_sums_aside(False, self.store.ledger.rows[weight_id])
+    def note_arrival(self, weight_id: int, is_plain: bool) -> None:
+        """Backward is about to add to this weight's gradient, outside any block if `is_plain`."""
+        if is_plain:
+            self._plain_pass.expect()
+            if not (self._open or self._in_plain_pass):
+                self._begin_plain_pass()
+        # One at a time, since nothing would put the sums back after an exception in a plain pass.
+        if self._adds_on_arrival and (self._open or is_plain):
+            store = self._open[-1] if self._open else self.own
+            row = (self.store if self.reducer.is_apart else store).ledger.rows.get(weight_id)
+            if row is not None:
+                store.narrow.set_aside([store.weights[row]], is_sent=False)
 
     # Between backward and the step.
 
@@ -372,9 +373,8 @@ class Gradients:
         policy, reducer = self.policy, self.reducer
         owns = policy.device is not None or reducer.needs_weights
         if policy.device is not None:
-            self._listeners = _arrivals.claim(self, weights)
-            self._calls = _walk.attributes(self._listeners, "tell")
-            for other in {x for each in self._listeners for x in each.owners()} - {self}:
+            self._listeners = Listeners(self, weights)
+            for other in self._listeners.owners() - {self}:
                 other.store.settle()
                 other._sharers.add(self)
                 self._sharers.add(other)
@@ -431,7 +431,7 @@ class Gradients:
             if is_sent and (self.reducer.is_sharded or not self._is_averaged):
                 stores[0].carry_unsent(scale, overflow.skip)
             elif not self.is_stepped and (sends is Sends.YES or not is_plain):
-                stores[-1].set_narrow_sums_aside(is_sent)
+                stores[-1].narrow.set_aside(stores[-1].weights, is_sent)
         else:
             self.has_plain_part = False
             if not self.is_stepped:  # The script has cleared the gradients by hand.
@@ -440,6 +440,16 @@ class Gradients:
                 overflow.clear()
         overflow.repeated, self.is_stepped = None, False
         self._is_averaged = sends is Sends.YES
+
+    def _begin_plain_pass(self) -> None:
+        if self.reducer.prepare(self.store):
+            self._remake_stores()
+        sends = self.reducer.sends(True)
+        self._adds_on_arrival = sends is Sends.NO and not self.is_stepped
+        self._in_plain_pass = True
+        stores = list(dict.fromkeys([self.store, self.own]))
+        self._begin_backward(stores, None, sends, is_plain=True)
+        self.has_plain_part, self._is_checked = True, False
 
     def _end_plain_pass(self) -> None:
         self._in_plain_pass = False

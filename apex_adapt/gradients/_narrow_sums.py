@@ -42,9 +42,9 @@ class NarrowSums:
     """The low bits of some weights' sums. They count for less than one unit of a sum's last bit."""
 
     def __init__(self) -> None:
-        self._low_bits: dict[int, _LowBits] = {}  # This and the next are by the weight's id.
+        self._low_bits: dict[int, _LowBits] = {}  # This and the next two are by the weight's id.
         self._aside: dict[int, tuple[Tensor, Tensor]] = {}
-        self._hooks: list[RemovableHandle] = []
+        self._hooks: dict[int, RemovableHandle] = {}
         self._rounds = 0
 
     def set_aside(self, weights: list[Tensor], is_sent: bool) -> None:
@@ -60,7 +60,8 @@ class NarrowSums:
                 total.zero_()
             else:
                 self._aside[id(weight)], weight._grad = (weight, total), None
-                self._hooks.append(weight.register_post_accumulate_grad_hook(self.add))
+                if id(weight) not in self._hooks:
+                    self._hooks[id(weight)] = weight.register_post_accumulate_grad_hook(self.add)
 
     def split(self, weight: Tensor, part: Tensor) -> None:
         """Sets only `part` aside. The rest of the sum stays in the slot, to be sent."""
@@ -92,7 +93,7 @@ class NarrowSums:
         for weight, _ in list(self._aside.values()):
             self.add(weight)
         while self._hooks:
-            self._hooks.pop().remove()
+            self._hooks.popitem()[1].remove()
 
     def forget(self, weight: Tensor) -> None:
         self._aside.pop(id(weight), None)
@@ -103,9 +104,10 @@ class NarrowSums:
 
     def _add_precisely(self, key: int, total: Tensor, new: Tensor) -> None:
         low = self._low_bits.get(key)
-        if low is None or (low.remainder.shape, low.remainder.device) != (
-            total.shape,
-            total.device,
+        if (
+            low is None
+            or low.remainder.shape != total.shape
+            or low.remainder.device != total.device
         ):
             rule: Any = RULES["sgd"]
             device = runtime().scalar_device(rule.op, total.device)

@@ -34,6 +34,8 @@ class GradStore:
         wide: the rows whose true gradient is wider than the weight.
         slots, sums: read what is in autograd's slots, and the settled gradients.
         flat: None without `combine_grad`.
+        narrow: adds to the sums that have only 16 bits.
+        is_sent: something that we know of may average the open block's slots.
         may_defer: every weight has a `Gradient`, so a read of `.grad` cannot go unnoticed.
     """
 
@@ -67,11 +69,11 @@ class GradStore:
         self.ledger = Ledger(self, rows)
         self._ledgers = [self.ledger] * len(self._records)
         self._is_on_host = all(_walk.attributes(weights, "is_cpu"))
-        self._narrow = NarrowSums()
+        self.narrow = NarrowSums()
         self._averaged: Averaged | None = None
         self._stats, self._rescale, self._unscale = GradStats(), Scale(), Scale()
         self._scale: Tensor | None = None  # that of the open block
-        self._is_narrow, self._is_shown, self._is_sent = narrow, False, False
+        self._is_narrow, self._is_shown, self.is_sent = narrow, False, False
         self._defers_sums = False  # What is deferred has been unscaled and widened already.
 
     def enlist(self) -> None:
@@ -133,9 +135,6 @@ class GradStore:
             for row, grad in with_graphs.items():
                 self.weights[row]._grad = _times(grad, factor, grad.dtype)
 
-    def set_narrow_sums_aside(self, is_sent: bool, row: int | None = None) -> None:
-        self._narrow.set_aside(self.weights if row is None else [self.weights[row]], is_sent)
-
     def note_averaged(self, scale: Tensor | None) -> None:
         """The sums are the same on every rank, and the coming backward adds to each its own."""
         self._averaged = Averaged(self.sums.holders, scale)
@@ -143,17 +142,16 @@ class GradStore:
     def carry_unsent(self, scale: Tensor | None, overflowed: Tensor | None) -> None:
         """Leaves in the slots what the ranks have yet to average."""
         averaged, self._averaged = self._averaged, None
-        wide = averaged.take_out(scale, self._narrow) if averaged else []
-        self._narrow.even_out(is_later_round=averaged is not None)
+        wide = averaged.take_out(scale, self.narrow) if averaged else []
+        self.narrow.even_out(is_later_round=averaged is not None)
         self.carry(scale, overflowed)
         for holder, part in wide:
             holder._grad = part
 
     def begin_block(self, scale: Tensor | None, is_sent: bool) -> None:
-        """`is_sent` is false if nothing that we know of will average the slots."""
-        self._scale, self._is_sent, self.ledger.in_block = scale, is_sent, True
+        self._scale, self.is_sent, self.ledger.in_block = scale, is_sent, True
         for views in self.flat.kept if self.flat else ():
-            views.attach_zeros(self._narrow.is_aside)
+            views.attach_zeros(self.narrow.is_aside)
 
     def carry(
         self, scale: Tensor | None, overflowed: Tensor | None, rows: list[int] | None = None
@@ -179,25 +177,21 @@ class GradStore:
     def complete_in_block(self, weight: Tensor) -> None:
         """Puts the sum so far in the slot, if a script that reads `.grad` in a block needs it."""
         is_before_backward = weight._grad is None and _torch.current_graph_task_id() < 0
-        may_average_by_hand = not self._is_sent and has_peers()
+        may_average_by_hand = not self.is_sent and has_peers()
         if is_before_backward or may_average_by_hand:
-            self._narrow.add(weight)
+            self.narrow.add(weight)
             row = self.ledger.rows[id(weight)]
             if self._dtypes[row] and self.sums.holders[row]._grad is not None:
                 self.carry(self._scale, None, [row])
 
-    def add_to_narrow_sum(self, weight: Tensor) -> None:
-        """For a gradient that autograd did not put in the slot."""
-        self._narrow.add(weight)
-
     def forget_in_block(self, weight: Tensor) -> None:
-        self._narrow.forget(weight)
+        self.narrow.forget(weight)
 
     def end_backward(self) -> None:
         """Comes after any averaging."""
         for views in self.flat.kept if self.flat else ():
             views.detach_unwritten()
-        self._narrow.finish()
+        self.narrow.finish()
 
     def close(
         self, inv_scale: Tensor | None, found_inf: Tensor | None, defers: bool, hides: bool
@@ -286,7 +280,7 @@ class GradStore:
             self.flat.zero_if_shown()
 
     def end_accumulation(self) -> None:
-        self._narrow.clear()
+        self.narrow.clear()
         self._averaged = None
 
     def _beside_grads(self, flag: Any) -> Any:

@@ -166,7 +166,7 @@ class Offload(Reducer):
         self.prepare(self._own())
         twin, grad, weight._grad = self._twins[id(weight)], weight._grad.cpu(), None
         twin._grad = grad if twin._grad is None else twin._grad.add_(grad)
-        self._own().add_to_narrow_sum(twin)
+        self._own().narrow.add(twin)
 
     @torch.no_grad()
     def download(self, weights: list[Tensor]) -> None:

@@ -1,10 +1,13 @@
 """The sum of many micro-batches, against float64."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 
 from apex_adapt import amp, optimizers
+from apex_adapt.gradients._narrow_sums import NarrowSums
 from tests.training import backward, initialize
 
 COUNT = 512
@@ -71,3 +74,78 @@ def test_narrow_state_takes_one_more_byte_and_only_to_accumulate(dtype, blocks, 
     changes = sorted((x.start_ns(), x.nbytes()) for x in events if x.name() == "[memory]")
     peak = torch.tensor([size for _, size in changes]).cumsum(0).max()
     assert 2 < peak / (16 * 128 * 128) < most
+
+
+def linear_in_bf16(make, level="O2", **options):
+    model = nn.Linear(64, 1, bias=False)
+    return initialize(
+        model, make(model.parameters()), opt_level=level, half_dtype="bf16", **options
+    )
+
+
+OPTIMIZERS = {
+    "fused": optimizers.FusedAdamW,
+    "stock": torch.optim.AdamW,
+    "narrow": partial(optimizers.FusedAdamW, storage="16bit"),
+    "offloaded": partial(optimizers.FusedAdamW, offload=True),
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("level", ["O2", "O3"])
+def test_512_micro_batches_add_up_in_one_block(name, level, combine_grad):
+    model, optimizer = linear_in_bf16(OPTIMIZERS[name], level, combine_grad=combine_grad)
+    for _ in range(2):  # Flat buffers are attached from the second iteration on.
+        optimizer.zero_grad()
+        with amp.scale_loss(torch.ones(()), optimizer) as scale:
+            for x in inputs():
+                (model(x).sum() * scale).backward()
+        assert_precise(model.weight, inputs())
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("blocks", [1, 2])
+@pytest.mark.parametrize("is_guest", [False, True])
+def test_512_passes_over_a_retained_graph_add_up(name, blocks, is_guest, combine_grad):
+    model, optimizer = linear_in_bf16(OPTIMIZERS[name], combine_grad=combine_grad)
+    named = torch.optim.SGD([nn.Parameter(torch.ones(1))]) if is_guest else optimizer
+    plain = nn.Linear(64, 1, bias=False)
+    for rows in inputs().chunk(blocks):
+        plain(rows).sum().backward()
+        with amp.scale_loss(model(rows), named) as scaled:
+            for row in range(len(rows)):
+                scaled[row].backward(retain_graph=True)
+    torch.testing.assert_close(model.weight.grad.float(), plain.weight.grad, rtol=0.005, atol=0)
+
+
+def test_a_block_of_several_passes_shows_its_sum_between_them():
+    model, optimizer = linear_in_bf16(optimizers.FusedAdamW, loss_scale=4)
+    with amp.scale_loss(model(torch.ones(64)).sum(), optimizer) as scaled:
+        for passes in (1, 2, 3):
+            scaled.backward(retain_graph=True)
+            torch.autograd.grad(scaled, model.weight, retain_graph=True)
+            assert (model.weight.grad == 4 * passes).all()
+        torch.autograd.grad(scaled, model.weight, retain_graph=True)
+        model.weight.grad = torch.full_like(model.weight, 20)
+    assert (model.weight.grad == 5).all()
+
+
+def test_an_overflow_in_a_later_pass_of_a_block_skips_the_step():
+    model = nn.Linear(64, 1, bias=False)
+    optimizer = initialize(model, optimizers.FusedAdamW(model.parameters()), opt_level="O2")[1]
+    with amp.scale_loss(model(torch.ones(64)).sum(), optimizer) as scaled:
+        for weight in (200, 200, 200, -200):  # At a scale of 128 each fits in fp16, but not three.
+            (scaled * weight).backward(retain_graph=True)
+    optimizer.step()
+    assert amp.last_step_skipped(optimizer)
+
+
+@pytest.mark.parametrize("is_guest", [False, True])
+def test_a_block_of_one_pass_keeps_no_low_bits(is_guest, combine_grad, monkeypatch):
+    monkeypatch.delattr(NarrowSums, "_add_precisely")
+    model, optimizer = linear_in_bf16(optimizers.FusedAdamW, combine_grad=combine_grad)
+    named = torch.optim.SGD([nn.Parameter(torch.ones(1))]) if is_guest else optimizer
+    for _ in range(2):
+        optimizer.zero_grad()
+        backward(model(torch.ones(64)).sum(), named)
+        assert (model.weight.grad == 1).all()
