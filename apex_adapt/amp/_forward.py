@@ -12,16 +12,15 @@ from typing import Any, Callable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from ..optimizers._storage import HALVES
 from ..weights._master import Master, Separate, separates_of
 from ..weights._masters import before_forward, before_tracing
 from . import _casts, _mixed
 from ._calls import is_wrapper
 from ._copies import RoundedWeights, dtype_in_calls
+from ._inputs import cast_input
 from ._nested import cast_floats
 
 _DTYPE_MISMATCH = re.compile(r"dtype|scalar type|type \(.*\) should be the same")
-_PRECISE_WORDS = ("label", "labels", "target", "targets", "time", "times", "timestep", "timesteps")
 _TRACES_WEIGHTS = torch.__version__ >= "2.8"  # Before that, the compiler cannot read their dtypes.
 
 
@@ -35,10 +34,12 @@ class CastForward:
     Attributes:
         inputs, outputs: the dtypes to cast to, or None.
         precise_inputs: the names and positions of the arguments that keep their precision.
+        names: those of the arguments that can be given by position.
         replaced: the `forward` that the instance had before, if any.
     """
 
     precise_inputs: tuple[str | int, ...] = ()
+    names: tuple[str, ...] = ()
     # With the `Master.changes` that they are for.
     _masters: tuple[int, Sequence[Separate]] = (-1, ())
 
@@ -64,10 +65,9 @@ class CastForward:
             self._install()
         self.inputs, self.outputs = inputs, outputs
         self.had_weights = any(dtype_in_calls(x) == inputs for x in model.parameters())
-        self.precise_inputs = tuple(precise_inputs)
-        for position, name in enumerate(positional_names(model)):
-            if name in precise_inputs or (inputs in HALVES and _is_target_or_time(name)):
-                self.precise_inputs += (position,)
+        self.names = tuple(positional_names(model))
+        positions = [i for i, name in enumerate(self.names) if name in precise_inputs]
+        self.precise_inputs = (*precise_inputs, *positions)
 
     @staticmethod
     def take_off(model: nn.Module) -> None:
@@ -128,10 +128,11 @@ class CastForward:
         return self.replaced or type(self.model).forward.__get__(self.model)
 
     def _cast(self, argument: str | int, value: Any, dtype: torch.dtype) -> Any:
-        spares = _is_target_or_time if dtype.itemsize < 4 else None
-        if argument in self.precise_inputs or (spares is not None and spares(argument)):
+        if argument in self.precise_inputs:
             return value
-        return cast_floats(value, dtype, spares)
+        if isinstance(argument, int):
+            argument = self.names[argument] if argument < len(self.names) else ""
+        return cast_input(argument, value, dtype)
 
     def _input_dtype(self, cast_to: torch.dtype) -> torch.dtype:
         """That of the weights, should the user since have converted them all, as by `float()`."""
@@ -199,16 +200,6 @@ class CastForward:
             "parameters have been added or replaced since, give them to the optimizer and call "
             "amp.initialize again."
         )
-
-
-def _is_target_or_time(name: Any) -> bool:
-    """Those are exact numbers and no activations: bf16 has no 997, and fp16 no price of 70,000.
-
-    A name that misleads costs only speed, since a layer that is given fp32 rounds it.
-    """
-    if not isinstance(name, str):
-        return False
-    return name == "t" or any([word in _PRECISE_WORDS for word in name.split("_")])  # noqa: C419
 
 
 def positional_names(model: nn.Module) -> list[str]:

@@ -13,37 +13,38 @@ from torch import Tensor, nn
 
 SCALARS = (type(None), int, float, str)
 
-_Test = Callable[[Any], bool]
+_Function = Callable[[Any], Any]
 
 
-def cast_floats(value: Any, dtype: torch.dtype, spares: _Test | None = None) -> Any:
-    def cast(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            return leaf.to(dtype) if leaf.is_floating_point() else leaf
-        # A batch class of the user's own takes part by offering `to`, as in apex.
-        castable = not isinstance(leaf, (type, nn.Module)) and callable(getattr(leaf, "to", None))
-        return leaf.to(dtype) if castable else leaf
-
-    return map_leaves(cast, value, spares)
+def cast_floats(value: Any, dtype: torch.dtype) -> Any:
+    return map_leaves(lambda leaf: cast_leaf(leaf, dtype), value)
 
 
-def map_leaves(function: Callable[[Any], Any], value: Any, spares: _Test | None = None) -> Any:
+def cast_leaf(leaf: Any, dtype: torch.dtype) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf.to(dtype) if leaf.is_floating_point() else leaf
+    # A batch class of the user's own takes part by offering `to`, as in apex.
+    castable = not isinstance(leaf, (type, nn.Module)) and callable(getattr(leaf, "to", None))
+    return leaf.to(dtype) if castable else leaf
+
+
+def map_leaves(function: _Function, value: Any, by_name: _Function | None = None) -> Any:
     """A container in which nothing changes is returned itself; no container is written to.
 
-    `spares` tells by its key or field whether to leave an item out.
+    `by_name` gets each key and field, and returns another function for that item, or None.
     """
     if isinstance(value, (Tensor, *SCALARS)):
         return function(value)
     if isinstance(value, (tuple, list, deque)):
-        items = [map_leaves(function, item, spares) for item in value]
+        items = [map_leaves(function, item, by_name) for item in value]
         unchanged = all(_same(new, old) for new, old in zip(items, value))
         return value if unchanged else _like_sequence(value, items)
     if isinstance(value, Mapping):
-        changed = _changed(function, value, spares)
+        changed = _changed(function, value, by_name)
         return _like_mapping(value, changed) if changed else value
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = (field.name for field in dataclasses.fields(value))
-        changed = _changed(function, {name: getattr(value, name, None) for name in names}, spares)
+        changed = _changed(function, {name: getattr(value, name, None) for name in names}, by_name)
         result = copy.copy(value) if changed else value
         for name, item in changed.items():
             object.__setattr__(result, name, item)  # it may be frozen
@@ -63,11 +64,15 @@ def leaves(value: Any) -> list[Any]:
 
 
 def _changed(
-    function: Callable[[Any], Any], items: Mapping[Any, Any], spares: _Test | None
+    function: _Function, items: Mapping[Any, Any], by_name: _Function | None
 ) -> dict[Any, Any]:
-    chosen = [(key, item) for key, item in items.items() if spares is None or not spares(key)]
-    mapped = ((key, item, map_leaves(function, item, spares)) for key, item in chosen)
-    return {key: new for key, old, new in mapped if not _same(new, old)}
+    changed = {}
+    for key, item in items.items():
+        other = None if by_name is None else by_name(key)
+        new = map_leaves(function, item, by_name) if other is None else map_leaves(other, item)
+        if not _same(new, item):
+            changed[key] = new
+    return changed
 
 
 def _same(new: Any, old: Any) -> bool:

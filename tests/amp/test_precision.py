@@ -455,6 +455,28 @@ def test_a_time_step_is_not_rounded_by_default(by_keyword, compiled):
     torch._dynamo.reset()
 
 
+class Attention(nn.Linear):
+    def forward(self, x, target_mask):
+        assert target_mask.dtype is x.dtype
+        h = super().forward(x)
+        return (h @ h.T + target_mask).softmax(-1) @ h
+
+
+@halves
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("masked", [-1e9, torch.finfo(F32).min, -torch.inf])
+def test_a_mask_is_finite_where_it_was(masked, compiled, half_dtype):
+    """The first row is padding, which sees nothing."""
+    model, x, mask = Attention(4, 4), torch.randn(3, 4), torch.full((3, 3), masked).triu()
+    expected = model(x, mask)
+    initialize(model, None, opt_level="O2", half_dtype=half_dtype)
+    call = torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else model
+    actual = call(x, mask)
+    torch._dynamo.reset()
+    assert torch.equal(actual.isfinite(), expected.isfinite())
+    torch.testing.assert_close(actual[1:], expected[1:], atol=0.05, rtol=0)
+
+
 class Regressor(nn.Linear):
     def forward(self, batch, labels=None, **more):
         assert batch["x"].dtype is self.weight.dtype
