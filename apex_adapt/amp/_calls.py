@@ -285,8 +285,11 @@ def _wrapper(original: _Function, name: str) -> _Function:
             return calls.run(module, name, functools.partial(function, module), args, kwargs)
         try:
             if calls.is_idle and calls.model == _running.model and not _torch.function_mode_count():
-                first = args[0] if args else None
-                if not isinstance(first, Tensor) or first.dtype is not calls.foreign_dtype:
+                if len(args) == 1 and not kwargs and isinstance(args[0], Tensor):
+                    is_given_wide = args[0].dtype is calls.foreign_dtype
+                else:
+                    is_given_wide = calls.foreign_dtype and _mixed.has_wide(args, kwargs)
+                if not is_given_wide:
                     return function(module, *args, **kwargs)
             return _run(calls, module, name, functools.partial(function, module), args, kwargs)
         except RuntimeError as error:

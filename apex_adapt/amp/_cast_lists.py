@@ -39,7 +39,7 @@ _FLOAT = """
     triangular_solve
     fft_fft fft_fft2 fft_fftn fft_hfft fft_ifft fft_ifft2 fft_ifftn fft_ihfft fft_irfft fft_irfft2
     fft_irfftn fft_rfft fft_rfft2 fft_rfftn polar stft view_as_complex
-    fake_quantize_per_tensor_affine nanquantile quantile
+    fake_quantize_per_tensor_affine nanquantile quantile _sparse_mm _sparse_addmm
 """
 
 _PROMOTE = """

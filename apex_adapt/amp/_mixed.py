@@ -31,7 +31,7 @@ _PROMOTED = """
     meshgrid cartesian_prod histogram histogramdd allclose isclose _weight_norm
     cholesky_solve linalg_ldl_solve linalg_lstsq linalg_lu_solve linalg_solve linalg_solve_ex
     linalg_solve_triangular linalg_tensorsolve lu_solve triangular_solve
-    linalg_householder_product ormqr grid_sampler_2d grid_sampler_3d
+    linalg_householder_product ormqr grid_sampler_2d grid_sampler_3d _sparse_mm _sparse_addmm
     binary_cross_entropy binary_cross_entropy_with_logits cross_entropy nll_loss mse_loss
     huber_loss smooth_l1_loss multi_margin_loss
 """
@@ -116,7 +116,7 @@ def run(function: _Call, args: Any, kwargs: dict[str, Any], holds_wide: bool) ->
     They cost a Python call for each op, so they are off in the rest of the model.
     """
     if torch.compiler.is_dynamo_compiling():
-        if _IS_TRACEABLE and (holds_wide or has_wide(args) or has_wide(kwargs.values())):
+        if _IS_TRACEABLE and (holds_wide or has_wide(args, kwargs)):
             with _Mixing():
                 return function(*args, **kwargs)
         return function(*args, **kwargs)
@@ -124,7 +124,7 @@ def run(function: _Call, args: Any, kwargs: dict[str, Any], holds_wide: bool) ->
     try:
         if was_on:
             _torch.pop_function_mode()
-        if holds_wide or has_wide(args) or has_wide(kwargs.values()):
+        if holds_wide or has_wide(args, kwargs):
             _torch.push_function_mode(_MIXING)
         return function(*args, **kwargs)
     finally:
@@ -134,8 +134,8 @@ def run(function: _Call, args: Any, kwargs: dict[str, Any], holds_wide: bool) ->
             _torch.push_function_mode(_MIXING)
 
 
-def has_wide(values: Iterable[Any]) -> bool:
-    for value in values:
+def has_wide(values: Iterable[Any], named: dict[str, Any] | None = None) -> bool:
+    for value in (*values, *named.values()) if named else values:
         if isinstance(value, Tensor):
             if value.dtype in WIDE:
                 return True

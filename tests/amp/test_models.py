@@ -324,6 +324,51 @@ def test_every_method_and_submodule_takes_fp32(way, duplicate):
     assert [set(vars(m)) for m in model.modules()] == before
 
 
+class Caller(nn.Module):
+    """It holds no fp32 tensor, but makes one for a layer."""
+
+    def __init__(self, layer, call):
+        super().__init__()
+        self.layer, self.call = layer, call
+
+    def forward(self, x):
+        return self.call(self.layer, x, torch.full((1, 4), 0.5))
+
+
+@pytest.mark.parametrize(
+    ("layer", "call"),
+    [
+        (lambda: nn.LSTM(4, 4), lambda layer, x, made: layer(x, (made, made))[0]),
+        (lambda: nn.GRUCell(4, 4), lambda layer, x, made: layer(x, made)),
+        (lambda: nn.Linear(4, 4), lambda layer, x, made: layer(input=made)),
+        (lambda: nn.MultiheadAttention(4, 2), lambda layer, x, made: layer(x, made, made)[0]),
+    ],
+)
+def test_a_layer_takes_fp32_in_any_argument_inside_the_model(layer, call):
+    model, x = Caller(layer(), call), torch.randn(1, 4)
+    expected = model(x)
+    torch.testing.assert_close(initialize(model, opt_level="O2")(x), expected, atol=0.01, rtol=0)
+
+
+class GraphConvolution(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.register_buffer("edges", torch.rand(3, 3).tril().to_sparse())
+
+    def forward(self, x):
+        return torch.sparse.mm(self.edges, super().forward(x))
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_a_sparse_product_trains(level):
+    model, x = GraphConvolution(), torch.randn(3, 4)
+    (expected,) = torch.autograd.grad(model(x).square().sum(), model.weight)
+    optimizer = torch.optim.SGD(model.parameters())
+    initialize(model, optimizer, opt_level=level)
+    backward(model(x).square().sum(), optimizer)
+    torch.testing.assert_close(model.weight.grad, expected, atol=0.02, rtol=0.01)
+
+
 BARE_FORWARDS = {
     "convolution": lambda model, x: model.stem[0].forward(x),
     "norm": lambda model, x: model.stem[1].forward(x),
