@@ -12,9 +12,9 @@ from ..dispatch._walk import has_plain_storage
 from ..optimizers._engine import is_sharded, runs_on_engine
 from ..optimizers._storage import HALVES
 from ..reduce._combine_ddp import start_equal
+from ..weights import _watched
 from ..weights._master import InOptimizer, OnHost, drop_master, master_of, weights_of
 from ..weights._weight import make_weight
-from . import _watched
 from ._options import Options
 from ._swap import swap_in_masters
 

@@ -7,7 +7,6 @@ A model's own momentum encoder is held in fp32 likewise.
 
 from __future__ import annotations
 
-import copy
 from typing import Any, Callable, Iterable, Sequence
 
 import torch
@@ -17,6 +16,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .. import _torch
 from ..dispatch._walk import has_plain_storage
 from ..optimizers._storage import HALVES
+from ..weights._master_weight import View
+from ..weights._watched import SET_DATA, Exact
 from . import _frames
 from ._mixed import call_mixed
 from ._selection import is_scripted
@@ -56,23 +57,10 @@ _call_uncompiled = _frames.under(None, _call_keeping_class)
 _torch.skip_frames_of(TakesHalves.__torch_function__)
 
 _ALIASES = (Tensor.detach, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
-SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
-class _Alias(TakesHalves):
-    """The `.data` of a copy's weight. It is saved and copied as a plain tensor."""
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.as_subclass(Tensor).__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return copy.deepcopy(self.as_subclass(Tensor), memo)
-
-
-class Exact(type(nn.Parameter)):  # type: ignore[misc]
-    """In torch 2.4 a parameter of any tensor subclass passes for every kind of `Parameter`."""
-
-    __instancecheck__ = type.__instancecheck__
+class _Alias(TakesHalves, View):
+    """The `.data` of a copy's weight."""
 
 
 class CopiedWeight(TakesHalves, nn.Parameter, metaclass=Exact):
@@ -157,7 +145,7 @@ class Trained:
 
 
 def plain(tensor: Any) -> Any:
-    return tensor.as_subclass(Tensor) if isinstance(tensor, _Alias) else tensor
+    return tensor.as_subclass(Tensor) if type(tensor) is _Alias else tensor
 
 
 class RoundedWeights:

@@ -2,7 +2,8 @@
 
 Nothing tells those from weights that never change, so the test is wide: it goes by shapes, and not
 by classes or paths. Those that come with their twin stay in fp32 from the start, since a compiled
-`forward` may update them. The rest are watched, and are 16-bit until something writes to them.
+`forward` may update them. The rest, and those that look like the frozen lower blocks of a stack,
+are watched, and are 16-bit until something updates them.
 """
 
 from __future__ import annotations
@@ -17,14 +18,16 @@ from torch.optim import Optimizer
 
 from ..dispatch._walk import has_plain_storage
 from ..optimizers._storage import HALVES
+from ..weights import _watched
 from ..weights._master import InOptimizer, master_of, separate_of, weights_of
-from ..weights._weight import Weight, gradient_of
-from . import _model, _watched
+from ..weights._weight import Weight
+from . import _model
 from ._admission import keeps_masters
 from ._calls import Cast, calls_of
 from ._copies import CopiedWeight
 from ._state import _amp_state
 from ._state_dict import narrowed
+from ._swap import move_state
 
 _outsiders: WeakSet[Optimizer] = WeakSet()  # the optimizers that have stepped without amp
 
@@ -54,11 +57,10 @@ def watch() -> None:
     _watched.stop(trained)
     models = [model for setup in _amp_state.setups for model in setup.models] if trained else []
     modules = {x for model in models for x in model.modules() if isinstance(calls_of(x), Cast)}
-    left_out = ids | {id(x) for module in modules for x in _below_trained_blocks(module, ids)}
     holders: dict[Tensor, WeakSet[nn.Module]] = {}
     for module in modules:
         for weight in module.parameters():
-            if id(weight) not in left_out and _may_watch(weight) and weight.shape in shapes:
+            if id(weight) not in ids and _may_watch(weight) and weight.shape in shapes:
                 holders.setdefault(weight, WeakSet()).add(module)
     for twin, its_holders in holders.items():
         _watched.watch(twin, partial(_follow, its_holders))
@@ -78,21 +80,23 @@ def forget_outsiders() -> None:
 def _follow(holders: WeakSet[nn.Module], weight: Tensor) -> None:
     """An optimizer may have taken the weight up since it was first watched."""
     optimizers = _amps_optimizers()
-    if weight.dtype not in HALVES or _has_optimizers_master(weight):
+    if not _may_watch(weight):
         return
-    if not (weight.requires_grad and id(weight) in map(id, _weights_in(optimizers))):
-        _model.follow_from_now(weight, holders, any(map(keeps_masters, optimizers)))
+    if weight.requires_grad and id(weight) in map(id, _weights_in(optimizers)):
+        return
+    master = separate_of(weight)
+    _model.follow_from_now(weight, holders, any(map(keeps_masters, optimizers)))
+    if master is not None:  # An optimizer holds one even for a frozen weight.
+        for optimizer in optimizers:
+            for params in (group["params"] for group in optimizer.param_groups):
+                params[:] = [weight if x is master.param else x for x in params]
+            move_state(optimizer, master.param, weight)
 
 
 def _may_watch(weight: Tensor) -> bool:
     if not (_is_plain(weight) or type(weight) is Weight) or weight.dtype not in HALVES:
         return False
-    has_gradient = weight.requires_grad and gradient_of(weight) is not None
-    return has_plain_storage(weight) and not (has_gradient or _has_optimizers_master(weight))
-
-
-def _has_optimizers_master(weight: Tensor) -> bool:
-    return separate_of(weight) is not None or isinstance(master_of(weight), InOptimizer)
+    return has_plain_storage(weight) and not isinstance(master_of(weight), InOptimizer)
 
 
 def _amps_optimizers() -> list[Optimizer]:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ..weights._master import Master, Separate, separates_of
 from ..weights._masters import before_forward, before_tracing
+from ..weights._watched import look_for_writes
 from . import _casts, _mixed
 from ._calls import is_wrapper
 from ._copies import RoundedWeights, dtype_in_calls
@@ -107,6 +108,7 @@ class CastForward:
         self._install()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        look_for_writes()
         calls = getattr(self.model, "_amp_calls", None)
         if self.inputs is None:
             result = self._inner(*args, **kwargs)

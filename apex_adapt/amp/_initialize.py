@@ -22,7 +22,8 @@ from ..gradients._gradients import zero_for_module
 from ..optimizers._storage import HALVES
 from ..reduce import _torch_ddp as _ddp
 from ..reduce._combine_ddp import AVERAGED_TWICE, forget_equal, start_equal
-from ..weights._master_weight import MasterView, MasterWeight
+from ..weights._master_weight import MasterWeight, View
+from ..weights._watched import WatchedWeight
 from ..weights._weight import Weight
 from . import (
     _casts,
@@ -34,7 +35,6 @@ from . import (
     _model,
     _optimizer,
     _outsiders,
-    _watched,
     _widen,
 )
 from ._admission import keeps_masters
@@ -262,7 +262,7 @@ def _make_newest(setup: Setup) -> None:
     _set_process_wide_effects()
 
 
-_OUR_TENSORS = Weight, MasterWeight, MasterView, _copies.TakesHalves, _watched.Watched
+_OUR_TENSORS = Weight, MasterWeight, WatchedWeight, View, _copies.TakesHalves
 
 
 def _set_process_wide_effects() -> None:

@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _torch
 from ..optimizers._storage import HALVES
+from ..weights import _watched
 from ..weights._master import (
     InOptimizer,
     OnHost,
@@ -23,8 +24,8 @@ from ..weights._master import (
     master_of,
 )
 from ..weights._masters import publish_all
-from ..weights._weight import unmake_weights
-from . import _calls, _copies, _overrides, _pretrained, _watched
+from ..weights._weight import gradient_of, unmake_weights
+from . import _calls, _copies, _overrides, _pretrained
 from ._forward import CastForward
 from ._mixed import has_wide
 from ._model_checks import check_names, check_tensors
@@ -235,6 +236,8 @@ def _follow(weight: Tensor, dtype: torch.dtype, of_halves: bool) -> None:
 
 def follow_from_now(weight: Tensor, holders: Iterable[nn.Module], of_halves: bool) -> None:
     """For a weight of a prepared model. `holders` are its layers, and the modules round those."""
+    if gradient := gradient_of(weight):
+        gradient.widen(None)
     grad = weight.grad
     _follow(weight, weight.dtype, of_halves)
     weight.grad = None if grad is None else grad.to(weight.dtype)

@@ -8,15 +8,16 @@ from torch.optim import Optimizer
 
 from .. import _torch
 from ..gradients import _inputs
+from ..weights._watched import look_for_writes
 from ..weights._weight import gradient_of
-from . import _followers, _optimizer, _watched
+from . import _followers, _optimizer
 from ._state import _amp_state
 
 
 @_torch.disable_dynamo
 def before_step(optimizer: Optimizer, *_: Any) -> None:
     """One with a cast model's weights needs their masters, so it joins, as in `scale_loss`."""
-    _watched.look_for_compiled_writes()  # This hook comes before every optimizer's step.
+    look_for_writes()  # This hook comes before every optimizer's step.
     if "_amp_stash" in vars(optimizer) or _optimizer.is_part_of_another(optimizer):
         return
     params = [param for group in optimizer.param_groups for param in group["params"]]

@@ -18,9 +18,10 @@ from torch import Tensor, nn
 from .. import _torch
 from ..combine._flat import standalone
 from ..optimizers._storage import HALVES
+from ..weights import _watched
 from ..weights._master import InOptimizer, master_of, separates_of
 from ..weights._masters import publish
-from . import _calls, _copies, _watched
+from . import _calls, _copies
 from ._mixed import WIDE
 from ._state_dict import load_masters, narrowed, own_tensors, rewrite_entries
 

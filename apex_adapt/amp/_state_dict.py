@@ -7,12 +7,13 @@ from typing import Any, Iterator
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..combine._flat import standalone
 from ..gradients._arrivals import owners_of
 from ..weights._master import InOptimizer, OnHost, Separate, master_of
-from ._watched import is_watched
+from ..weights._watched import forget_writes, is_watched
 
 narrowed = WeakIdKeyDictionary()
 """The tensors that amp cast down to 16 bits, and their copies."""
@@ -43,14 +44,13 @@ def load_masters(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
     """Follows the module's own loader, which has rounded the same values into the weights."""
     for name, weight in own_tensors(module):
         value, master = state.get(prefix + name), master_of(weight)
-        if isinstance(value, Tensor):
-            _give_to_shards(weight, value)
-        if not isinstance(value, Tensor) or (master is None and not is_watched(weight)):
+        if not isinstance(value, Tensor) or is_lazy(weight) or value.shape != weight.shape:
             continue
-        if value.shape != weight.shape:
-            continue
+        forget_writes(weight)
         is_wider = value.element_size() > weight.element_size()
-        if master is None and is_wider:  # An average may be kept by loading it.
+        if is_wider and weight.requires_grad:
+            _give_to_shards(weight, value)
+        if is_wider and master is None and is_watched(weight):  # An average may be kept by loading.
             master, narrowed[weight] = OnHost(weight, value), True
         # Narrow state's own state dict has the low bits that go with 16-bit weights.
         if master is not None and (is_wider or not isinstance(master, InOptimizer)):
@@ -60,10 +60,7 @@ def load_masters(module: nn.Module, state: dict[str, Any], prefix: str) -> None:
 def _give_to_shards(weight: Tensor, value: Tensor) -> None:
     """A value without low bits is a sharded run's own, whose optimizer's state has them."""
     for gradients in owners_of(weight):
-        if not (gradients.reducer.is_sharded and weight.requires_grad):
-            continue
-        is_wider = value.shape == weight.shape and value.element_size() > weight.element_size()
-        if is_wider and not torch.equal(value, value.to(weight.dtype).to(value.dtype)):
+        if gradients.reducer.is_sharded and not value.equal(value.to(weight.dtype).to(value.dtype)):
             gradients._optimizer().set_fp32_weight(weight, value.detach().to(weight.device))
 
 
@@ -83,6 +80,6 @@ def _is_saved_in_fp32(tensor: Tensor) -> bool:
 
 def _is_detached(entry: Any, tensor: Tensor) -> bool:
     """Whether a state dict's entry is torch's usual one, and not `keep_vars`'s or a subclass's."""
-    if not isinstance(entry, Tensor) or entry is tensor or nn.parameter.is_lazy(tensor):
+    if not isinstance(entry, Tensor) or entry is tensor or is_lazy(tensor):
         return False
     return (entry.dtype, entry.shape) == (tensor.dtype, tensor.shape)

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from .. import _torch
-from ..amp import _casts, _mixed, _watched
-from ..weights import Weight
+from ..amp import _casts, _mixed
+from ..weights import Weight, _watched
 
-PLAIN_TYPES = (Tensor, nn.Parameter, Weight, _watched.WatchedWeight, _watched.WatchedView)
+PLAIN_TYPES = (Tensor, nn.Parameter, Weight, *_watched.CLASSES)
 
 _HALVES = (torch.float16, torch.bfloat16)
 _FLOATS = (torch.float32, *_HALVES, torch.float64)

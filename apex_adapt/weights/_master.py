@@ -17,6 +17,7 @@ from torch import Tensor
 from .. import _torch
 from ..combine._flat import standalone
 from ._master_weight import MasterView, MasterWeight
+from ._watched import unwatched
 from ._weight import make_weight
 
 _masters: dict[int, Master] = {}  # by the weight's id, and a separate one also by its parameter's
@@ -204,17 +205,18 @@ class Separate(Master):
         if weight is None:
             return
         is_written = self.counter._version != self.version
-        if weight.dtype is not self.dtype or weight.shape != self.param.shape:
-            self._follow_conversion(weight, is_written)
-        elif self._base is not None:
-            # Either side may have been written to. The weight wins wherever it has changed, unless
-            # both have moved together, as in the replay of a captured step.
-            master, now = self.values.data, weight.detach().to(self.param.device)
-            stays = (now == self._base.to(now.device)) | (now == master.to(now.dtype))
-            master.copy_(master.where(stays, now))
-            (weight.detach() if is_written else weight.data).copy_(master)
-        elif is_written:
-            weight.detach().copy_(self.values)
+        with unwatched([weight]):
+            if weight.dtype is not self.dtype or weight.shape != self.param.shape:
+                self._follow_conversion(weight, is_written)
+            elif self._base is not None:
+                # Either side may have been written to. The weight wins wherever it has changed,
+                # unless both have moved together, as in the replay of a captured step.
+                master, now = self.values.data, weight.detach().to(self.param.device)
+                stays = (now == self._base.to(now.device)) | (now == master.to(now.dtype))
+                master.copy_(master.where(stays, now))
+                (weight.detach() if is_written else weight.data).copy_(master)
+            elif is_written:
+                weight.detach().copy_(self.values)
         self._has_low_bits |= is_written or self._base is not None
         self.mark_equal(keeps_watching)
 

@@ -192,7 +192,7 @@ class View(Tensor, metaclass=_LikeTensor):
     @classmethod
     def _call(cls, function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Calls it as on plain tensors, so that any other subclass keeps its own rules."""
-        if len(types) > 1:
+        if types != (cls,):
             plain, kwargs = _torch.tree_map_only(
                 Tensor, lambda x: View._plain(x) if type(x) is cls else x, (args, kwargs)
             )

@@ -15,6 +15,7 @@ from ..dispatch._column import Column, SharedVersion
 from ..dispatch._router import Router, Scale
 from ._master import Separate, separates, unsettled
 from ._master_weight import as_plain_parameters
+from ._watched import unwatched
 
 _flat_masters: weakref.WeakSet[FlatMasters] = weakref.WeakSet()
 
@@ -133,7 +134,8 @@ class Masters:
     def write_weights(self) -> None:
         """Follows a write to all the masters."""
         weights, values = self._current_weights(), self._current_values()
-        self._copy(x=values.column, out=weights.column)
+        with unwatched(self.weights):
+            self._copy(x=values.column, out=weights.column)
         self._mark_equal(values)
 
     def mark_equal(self) -> None:
