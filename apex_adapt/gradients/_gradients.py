@@ -356,8 +356,6 @@ class Gradients:
         if self._sharers or self.own is not self.store:
             self._take_weights_back()
         self.reducer.discard()
-        for other in self._sharers or ():
-            other.store.settle()
         for store in self._open:
             store.end_accumulation()
         self.store.zero(set_to_none or self.own is not self.store)
@@ -413,8 +411,9 @@ class Gradients:
     ) -> None:
         overflow, is_sent = self.overflow, sends is not Sends.NO
         stores[0].enlist()
-        for store in stores if is_plain else ():
-            store.settle()
+        if is_plain:
+            for store in stores:
+                store.settle()
         has_sums = stores[0].any() or (self.own is not stores[0] and self.own.any())
         if has_sums:
             # An optimizer that shares a weight may have just wiped its inf.
@@ -424,8 +423,7 @@ class Gradients:
                 if overflow.repeated is not None:
                     store.wipe(overflow.repeated.skip)
                 # An overflowed sum is wiped, or each later block would lower the scale for it.
-                wipes = None if is_plain else overflow.skip
-                store.rescale(scale, wipes)
+                store.rescale(scale, None if is_plain else overflow.skip)
             if self._is_averaged and not is_sent:
                 stores[0].note_averaged(scale)
             if is_sent and (self.reducer.is_sharded or not self._is_averaged):
@@ -470,6 +468,8 @@ class Gradients:
         """An offloaded or sharded optimizer takes a gradient only if it had the weight last."""
         if not any(each.is_in_block for each in (self, *self._sharers)):
             self.store.enlist()
+        for other in self._sharers:
+            other.store.settle()
 
     def _catch_up(self) -> None:
         """Sends what is unsent, and looks for inf in what no block has seen."""
@@ -478,8 +478,6 @@ class Gradients:
             self._take_weights_back()
         if self.reducer.has_unsent:
             self.flush()
-        for other in self._sharers or ():
-            other.store.settle()
         if self.policy.checks and not self._is_checked:
             self._check()
 
@@ -496,6 +494,7 @@ class Gradients:
         share_flag(found_inf, self.flag_groups())
         overflow.record(None, found_inf.reshape(1))  # No loss scale moves for it.
         self._is_checked = True
+        overflow.had_grads |= self.own.any()
 
     def _measure(
         self, grads: Column, order: float, factor: Tensor | None, join: JoinNorms

@@ -67,8 +67,8 @@ class Overflow:
 
     Attributes:
         skip, last_skip: the flags of the next step and of the latest.
-        had_grads: the latest block left the optimizer a gradient. If not, having none now does not
-            mean that they were cleared.
+        had_grads: the latest check found a gradient. If not, having none now does not mean that
+            they were cleared.
     """
 
     def __init__(
@@ -106,7 +106,7 @@ class Overflow:
             scaler.waiting.discard(self)
             if has_peers() and not scaler.waiting:
                 scaler.found_inf.zero_()  # The other ranks will never see this rank's inf.
-        self.skip, self.repeated, self._checks = None, None, []
+        self.skip, self.repeated, self._checks, self.had_grads = None, None, [], False
 
     def scale_fell(self) -> bool:
         """Whether another try would run at a lower scale. It costs a sync."""

@@ -56,14 +56,15 @@ class GradStore:
         self.weights, self.slots = weights, GradReader(weights, SLOT if owns else "grad")
         records: list[Any] = list(map(gradient_of, weights)) if owns else [None] * len(weights)
         self._records = list(filter(None, records))
-        self.wide = [row for row, record in enumerate(records) if record and record.dtype]
+        self._dtypes = [record and record.dtype for record in records]
+        self.wide = [row for row, dtype in enumerate(self._dtypes) if dtype]
         self._wide_records = [records[row] for row in self.wide]
-        both = [*weights, *self._wide_records]
-        self._slots_and_sums = GradReader(both) if self.wide else self.slots
-        holders = [x if x and x.dtype else weight for x, weight in zip(records, weights)]
-        self.sums = GradReader(holders) if self.wide else self.slots
-        self._dtypes = [(x and x.dtype) or None for x in records]
+        self.sums = self._slots_and_sums = self.slots
+        if self.wide:
+            self.sums = GradReader([x if x and x.dtype else w for x, w in zip(records, weights)])
+            self._slots_and_sums = GradReader([*weights, *self._wide_records])
         self.flat = combine and FlatGrads(weights, self._dtypes, combine, lent)
+        self._kept = self.flat.kept if self.flat else []
         self.may_defer = all(records) and not lent
         rows = {id(weight): row for row, weight in reversed(list(enumerate(weights)))}
         self.ledger = Ledger(self, rows)
@@ -150,7 +151,7 @@ class GradStore:
 
     def begin_block(self, scale: Tensor | None, is_sent: bool) -> None:
         self._scale, self.is_sent, self.ledger.in_block = scale, is_sent, True
-        for views in self.flat.kept if self.flat else ():
+        for views in self._kept:
             views.attach_zeros(self.narrow.is_aside)
 
     def carry(
@@ -164,9 +165,8 @@ class GradStore:
                 continue
             holders[row]._grad = None
             if total.is_sparse or weight._grad is not None:
-                total = (total if scale is None else total * scale.to(total.device)).to(
-                    weight.dtype
-                )
+                total = total if scale is None else total * scale.to(total.device)
+                total = total.to(weight.dtype)
                 weight._grad = total if weight._grad is None else _add(weight._grad, total)
             else:
                 weight._grad = torch.empty_like(weight)
@@ -189,7 +189,7 @@ class GradStore:
 
     def end_backward(self) -> None:
         """Comes after any averaging."""
-        for views in self.flat.kept if self.flat else ():
+        for views in self._kept:
             views.detach_unwritten()
         self.narrow.finish()
 
@@ -207,7 +207,7 @@ class GradStore:
         grads, self._is_shown = self.slots.read(is_fresh=True), False
         hides &= not grads.survey.has_opaque
         self._defers_sums = not defers
-        for views in flat.kept if flat else ():
+        for views in self._kept:
             if (hides and defers) or (flat and views is not flat.sums):  # or the unscale gathers
                 grads = views.gather(self.slots, grads)
         if hides and defers:

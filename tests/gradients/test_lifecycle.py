@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 from apex_adapt import amp, optimizers
+from apex_adapt.dispatch._walk import is_native
+from benchmarks.update import python_calls
 from tests.training import Twins, backward, initialize
 
 levels = pytest.mark.parametrize("opt_level", ["O1", "O2"])
@@ -157,3 +159,9 @@ def test_reset_takes_the_masters_type_off_torchs_lists():
     assert all(len(now) == len(old) + 2 for now, old in zip(listed(), before))
     amp.reset()
     assert listed() == before
+
+
+@pytest.mark.skipif(not is_native(), reason="Python walks the lists of tensors with this torch")
+def test_an_update_at_o2_makes_at_most_150_python_calls(profile_keys):
+    profile_keys(extends="cpu")
+    assert max(dict(python_calls())["O2"].values()) <= 150

@@ -57,6 +57,20 @@ def test_its_overflow_is_skipped_even_without_a_loss_scale(opt_level, name, defe
     twins.check()
 
 
+@levels
+@setups
+def test_its_overflow_is_forgotten_once_the_gradients_are_cleared_by_hand(opt_level, name, defer):
+    twins = Twins(name, opt_level=opt_level, defer_unscale=defer, **NO_SCALE)
+    (twins.model(0) * math.inf).backward()
+    twins.optimizer.clip_optimizer_grad_norm_fused(1.0)  # It finds the inf.
+    for param in twins.model.parameters():
+        param.grad = None
+    plain_backward(twins, 1)
+    twins.step()
+    assert not amp.last_step_skipped(twins.optimizer)
+    twins.check()
+
+
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_its_overflow_is_skipped_when_it_adds_to_a_block(name):
     twins = Twins(name, opt_level="O1")
