@@ -130,7 +130,7 @@ class BackwardEnd:
 
     Reentrant checkpointing nests one pass in another, and the inner one's end is not the end.
     Of several that share a pass, one that has its `turn` is called first, and then the oldest,
-    whichever of them the pass reached first. A `quiet` one starts no collective.
+    whichever of them the pass reached first. A `quiet` one starts no collective, and comes last.
     """
 
     def __init__(
@@ -156,8 +156,7 @@ class BackwardEnd:
         due = [end for end in _ends.values() if task in end._passes]
         if sum(not end._is_quiet for end in due) > 1:
             stop_overlapping()
-            due.sort(key=lambda end: not (end._turn and end._turn.is_mine))
-        for end in due:
+        for end in sorted(due, key=lambda x: (x._is_quiet, not (x._turn and x._turn.is_mine))):
             end._call()
 
     def _call(self) -> None:
