@@ -135,7 +135,8 @@ class CombinedDDP(Reducer):
     def discard(self) -> None:
         if self._overlaps or self._works:
             self._abandon()
-        self.has_unsent = self._interrupted = False
+        if self._interrupted:  # Otherwise zeros may be left, on some ranks only, for a step to use.
+            self.has_unsent = self._interrupted = False
 
     def _finish(self) -> None:
         plan = self._plan if self._overlaps and self._plan else self._current_plan()

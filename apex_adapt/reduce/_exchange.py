@@ -12,6 +12,7 @@ from ..combine._own_group import count_other_collectives
 from ..gradients._reducer import INTERRUPTED, Opening, Reducer, Reduction, Sends
 from ..gradients._rows import Rows
 from ..gradients._store import GradStore
+from ..weights._spent import SPENT
 from ..weights._weight import make_weight
 from ._shards import Sharding, Shards
 from ._torch_ddp import wrappers_of
@@ -40,9 +41,11 @@ class Exchange(Reducer):
         self._block_sends: bool | None = None  # None outside a block
         self._others: int | None = None  # other code's collectives, at the round's first gradient
         self._store = GradStore([])
+        self._stepped: set[int] = set()  # the ids of the weights that the running step updates
         self._pieces = weakref.WeakMethod(pieces)
         self._end = BackwardEnd(self._send_all, sharding.turn)
         self._running = self._overlaps = self._interrupted = self._looked_for_wrappers = False
+        self._is_held = False  # Another rank may have gradients, even if this one has none.
 
     def use(self, shards: Shards) -> None:
         self.shards = shards
@@ -54,14 +57,16 @@ class Exchange(Reducer):
     @property
     def has_unsent(self) -> bool:  # type: ignore[override]
         is_buffered = self.sharding.buffer.holds_any(self.sharding.everyone)  # a collective
-        return is_buffered or self._interrupted or self._store.any()
+        is_refused = self._interrupted or bool(self._store.ledger.spent)  # by `require_whole`
+        return is_buffered or is_refused or self._is_held or self._store.any()
 
     def pieces(self) -> list[list[Tensor]]:
         pieces = self._pieces()
         return [] if pieces is None else pieces()
 
     def follow(self, store: GradStore) -> None:
-        store.ledger.refusal, self._store = self._store.ledger.refusal, store
+        former, self._store = self._store.ledger, store
+        store.ledger.refusal, store.ledger.spent = former.refusal, former.spent
 
     def sends(self, wanted: bool) -> Sends:
         return Sends.YES if wanted and self.syncs else Sends.NO
@@ -81,6 +86,8 @@ class Exchange(Reducer):
             self._abandon()
         elif sends:
             self._send_all()
+        else:
+            self._is_held = True
 
     def reduction(self, rows: Rows) -> Reduction:
         return Reduction([self.sharding.everyone], held_back=not self.syncs)
@@ -88,18 +95,30 @@ class Exchange(Reducer):
     def require_whole(self) -> None:
         if self._interrupted:
             raise RuntimeError(INTERRUPTED)
+        self._require_cleared()
 
     def flush(self) -> None:
         self._send_all()
 
+    def before_step(self) -> None:
+        pairs = zip(self.shards.weights, self.shards.pieces)
+        self._stepped = {id(weight) for weight, piece in pairs if piece.grad is not None}
+
     def after_step(self) -> None:
-        self._store.ledger.refusal = None
+        self._store.ledger.refusal, self._store.ledger.spent = None, self._stepped
         self.shards.share_weights()
 
     def discard(self) -> None:
         self._abandon()  # A backward pass may have failed halfway.
         self.sharding.buffer.zero()
-        self._store.ledger.refusal, self._interrupted = None, False
+        ledger = self._store.ledger
+        self.shards.show_grads(ledger.spent)  # for `set_to_none=False` to fill with zeros
+        ledger.refusal, ledger.spent = None, set()
+        self._interrupted = self._is_held = False
+
+    def _require_cleared(self) -> None:
+        if self._store.ledger.spent:
+            raise RuntimeError(SPENT)
 
     def _start(self, overlap: bool) -> None:
         self.pieces()
@@ -113,7 +132,7 @@ class Exchange(Reducer):
     def _send_all(self) -> None:
         if not self._running:
             self._start(overlap=False)
-        self._running = False
+        self._running = self._is_held = False
         # A bucket waits for an earlier one's buffer. A rank that is late with that one may itself
         # be waiting in another collective, for this rank.
         if self._others not in (None, count_other_collectives(self.sharding.everyone)):
@@ -128,6 +147,7 @@ class Exchange(Reducer):
     def _arrive(self, row: int) -> None:
         if make_weight(self.shards.weights[row]).ledger is not self._store.ledger:
             return  # Another optimizer has had the weight since.
+        self._require_cleared()
         if self.is_greedy and not self.syncs:
             self.sharding.buffer.take_grad(self.shards.weights[row])
         if self._block_sends is None and self.syncs:

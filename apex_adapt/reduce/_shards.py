@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any, Callable, Collection, Iterator, Mapping, NamedTuple, Sequence, Tuple
 
 import torch
@@ -232,10 +233,14 @@ class Shards:
         used = self._used_anywhere(present, self.sharding.turn.group())
         self.wait()
         self.sharding.turn.end_round()
-        for (row, (bucket, index)), is_used in zip(self._places.items(), used):
-            if is_used:
-                self.pieces[row].grad = bucket.grads[index]
+        self.show_grads({id(self.weights[row]) for row in compress(self._places, used)})
         self._used.clear()
+
+    def show_grads(self, weight_ids: Collection[int]) -> None:
+        """Gives these weights' pieces their places in the buckets' totals as gradients."""
+        for row, (bucket, index) in self._places.items():
+            if id(self.weights[row]) in weight_ids:
+                self.pieces[row].grad = bucket.grads[index]
 
     def wait(self) -> None:
         while self._in_flight:
@@ -375,6 +380,8 @@ class Shards:
     def _add_up(self, bucket: _Bucket, received: Tensor) -> None:
         copies = self.sharding.copies
         adds = any_slot([self.pieces[row] for row in bucket.rows])
+        if adds:  # A piece without a gradient may have an old one in its place.
+            zero([x for row, x in zip(bucket.rows, bucket.grads) if self.pieces[row].grad is None])
         apart = adds and copies is not None
         total = Column.of([torch.empty_like(bucket.total) if apart else bucket.total])
         if adds and not apart:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from .. import _torch
 from ..dispatch._column import ABSENT, Column
+from ._spent import SpentGrad
 
 
 class Store(Protocol):
@@ -37,6 +38,7 @@ class Ledger:
         norms: the partial 2-norms of those products, where the check for overflow left them.
         in_block: autograd's slots are scaled.
         refusal: why the gradients can be neither read nor written at present.
+        spent: the ids of the weights whose gradient a sharded step has used, and nobody cleared.
         twins: the tensors on the host that have them, if the optimizer is offloaded.
     """
 
@@ -48,6 +50,7 @@ class Ledger:
         self.norms: Tensor | None = None
         self.in_block = False
         self.refusal: str | None = None
+        self.spent: set[int] = set()
         self.twins: list[Tensor] = []
         if store:
             weakref.finalize(store, self._lapse).atexit = False
@@ -57,7 +60,7 @@ class Ledger:
 
     def _lapse(self) -> None:
         """The optimizer is gone, and backward leaves gradients in the slots again."""
-        self.refusal, self.twins = None, []
+        self.refusal, self.spent, self.twins = None, set(), []
 
     def take(self, weight: Tensor) -> Tensor:
         """Removes the weight's row of `deferred`. The column then needs a new survey."""
@@ -90,6 +93,8 @@ class Gradient:
         ledger, slot = self.ledger, weight._grad
         if _torch.is_compiler_at_work():
             return slot
+        if ledger.spent and id(weight) in ledger.spent:
+            return SpentGrad(weight)
         if ledger.in_block and not (ledger.twins and slot is None):
             if store := ledger.store():
                 store.complete_in_block(weight)
@@ -112,6 +117,10 @@ class Gradient:
         ledger = self.ledger
         if ledger.refusal and not ledger.in_block:
             raise RuntimeError(ledger.refusal)
+        if type(value) is SpentGrad:  # `module.to()` hands it back.
+            return
+        if ledger.spent:
+            ledger.spent.discard(id(weight))
         # In a block or a hook of backward, the value replaces what `get` gave: the slot's part.
         is_for_slot = ledger.in_block or (
             weight._grad is not None and _torch.current_graph_task_id() >= 0

@@ -32,7 +32,7 @@ def with_a_reducer(model):
 
 def with_shards(model, **options):
     optimizer = parallel.DistributedFusedAdam(model.parameters(), **options)
-    return lambda: (model(0).backward(), optimizer.step())
+    return lambda: (model(0).backward(), optimizer.step(), optimizer.zero_grad())
 
 
 SCHEMES = [with_combine_ddp, with_the_wrapper, with_a_reducer, with_shards]

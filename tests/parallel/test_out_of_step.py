@@ -121,7 +121,7 @@ def test_a_model_that_a_pass_does_not_reach_leaves_another_its_overlap(rank):
         first = start(1)
         first.register_hook(lambda _, chain=chain: gone.append(chain.layers[1]._grad is None))
         chain(first).backward()
-        optimizer.step()
+        optimizer.step(), optimizer.zero_grad()
     assert gone == [False, False, False, True, True, True]  # The third pass shows their order.
 
 
@@ -132,7 +132,7 @@ def test_two_sharded_optimizers_in_one_backward_send_in_one_order(rank):
         uneven_loss(rank, first, second).backward()
         assert [optimizer.grad_norm(norm_type=1).item() for optimizer in sharded] == [2, 6]
         for optimizer in sharded:
-            optimizer.step()
+            optimizer.step(), optimizer.zero_grad()
 
 
 @pytest.mark.parametrize("scheme", ["apex", "combine_ddp", "sharded"])
@@ -183,6 +183,13 @@ def test_one_rank_alone_may_evaluate_and_move_the_model_and_back(rank, scheme):
                 model(0)
             model._apply(torch.clone)  # what a trip to the host does
     assert_trained_like(model, Whole().train(range(4)))
+
+
+@pytest.mark.parametrize("scheme", ["combine_ddp", "sharded"])
+def test_a_step_sends_a_held_back_block_that_reached_nothing_on_one_rank(rank, scheme):
+    chain, optimizer = prepared(Chain(1, 4), scheme, opt_level="O0")
+    backward(chain(start(2), range(rank)) * 1, optimizer, delay_unscale=True)
+    assert optimizer.clip_optimizer_grad_norm_fused(9) == 1
 
 
 @needs_gloo

@@ -94,7 +94,7 @@ def test_collectives_with_other_ranks_leave_the_shards_their_overlap(rank):
         first = start(1)
         first.register_hook(lambda _: gone.append(chain.layers[1]._grad is None))
         chain(summed_in_backward(first, [], across)).backward()
-        optimizer.step()
+        optimizer.step(), optimizer.zero_grad()
     assert gone == [False, True, True]
 
 
@@ -136,7 +136,7 @@ def end_the_world(rank, scheme, store):
     called, optimizer = prepared(Net(), scheme, opt_level="O0")
     for world in range(2):
         backward(called(0), optimizer)
-        optimizer.step()
+        optimizer.step(), optimizer.zero_grad()
         own = weakref.ref(own_group(None))
         dist.destroy_process_group()
         gc.collect()

@@ -188,6 +188,7 @@ def test_a_sharded_optimizer_skips_with_the_other_shards(rank, under_amp):
                 loss = run.backward(step, grad_scaler=scaler, **options)
             scaler.step(optimizer)
             scaler.update()
+            optimizer.zero_grad()
             if step != 1:
                 run.follow(step, loss, 3e-3)
         assert (amp.get_loss_scale() if under_amp else scaler.get_scale()) == 64

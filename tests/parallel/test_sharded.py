@@ -78,7 +78,7 @@ def test_under_amp_ranks_match_one_process_and_skip_together(rank, make, opt_lev
     how = {"delay": mode == "delay", "idle": comes_and_goes, "max_norm": 5, **hold}
     train_with_an_overflow(model, optimizer, whole, **how)
     assert_masters_like(model, optimizer, whole)
-    assert all(weight.grad is None for weight in model.parameters())
+    assert all(weight._grad is None for weight in model.parameters())
 
 
 @on_2_and_3
@@ -98,6 +98,7 @@ def test_without_amp_backward_accumulates_with_and_without_no_sync(rank, dtype, 
         torch.testing.assert_close(optimizer.clip_grad_norm(4), whole.clip(4))
         for each in (optimizer, whole.optimizer, *schedulers):
             each.step()
+        model.zero_grad()
     assert_masters_like(model, optimizer, whole)
 
 
@@ -126,6 +127,7 @@ def test_gradients_that_are_away_refuse_to_be_read_or_cleared(rank, under_amp):
     with pytest.raises(RuntimeError, match=r"zero_grad\(\)"):
         model.weights[0].grad = None
     optimizer.step()
+    model.weights[0].grad = None
     assert model.weights[0].grad is None
 
 
@@ -143,7 +145,7 @@ def test_grad_scaler_unscales_once_and_skips_everywhere(rank, clips):
         if clips:
             optimizer.unscale_grads(grad_scaler=scaler)
             optimizer.clip_grad_norm(2), whole.clip(2)
-        scaler.step(optimizer), scaler.update()
+        scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
         if step != 1:
             whole.optimizer.step()
     assert scaler.get_scale() == 2**15
@@ -181,7 +183,7 @@ def test_lambs_own_interface(rank):
             whole.backward(step, micros=2)
             torch.testing.assert_close(optimizer.L2_grad_norm, 64 * whole.clip(math.inf))
             whole.optimizer.step()
-        optimizer.step()
+        optimizer.step(), optimizer.zero_grad()
     assert_trained_like(model, whole)
 
 

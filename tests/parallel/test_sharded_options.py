@@ -17,6 +17,7 @@ def train(model, optimizer, rank, steps):
     for step in steps:
         model(seed(step, 0, rank)).backward()
         optimizer.step()
+        model.zero_grad()
 
 
 def assert_weights(model, whole, tolerance=1e-6):
@@ -109,7 +110,7 @@ def test_what_is_added_to_the_gradient_buffer_counts_once(rank):
             view.data += late
         whole.backward(step, micros=3)
         assert_close(optimizer.clip_grad_norm(1.0), whole.clip(1.0))
-        optimizer.step()
+        optimizer.step(), optimizer.zero_grad()
         whole.optimizer.step()
     assert_weights(model, whole)
     initialize(model, optimizer)
@@ -151,7 +152,7 @@ def test_lamb_may_clip_each_ranks_gradients_before_they_are_averaged(rank, scali
         ).backward()
         optimizer._lazy_init_stage2()
         optimizer.complete_reductions()
-        optimizer.step()
+        optimizer.step(), optimizer.zero_grad()
         for weight in whole.model.parameters():
             weight.grad = torch.zeros_like(weight)
         for other in range(ranks):

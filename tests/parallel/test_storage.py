@@ -79,6 +79,7 @@ def test_an_overflow_on_one_rank_leaves_all_codes_alone(rank):
     model, optimizer = start(parallel.DistributedFusedAdam, "8bit", under_amp=True)
     train(model, optimizer, range(2), under_amp=True)
     before = everything(model, optimizer)
+    optimizer.zero_grad()
     backward(model(5) * (math.inf if rank == 0 else 1), optimizer)
     optimizer.step()
     assert amp.last_step_skipped(optimizer)

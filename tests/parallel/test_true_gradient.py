@@ -15,7 +15,7 @@ import apex_adapt
 from apex_adapt import amp, optimizers, parallel
 from tests.gradients import sequences
 from tests.gradients.test_accumulation import inputs
-from tests.parallel.training import assert_same_everywhere
+from tests.parallel.training import Net, assert_same_everywhere
 from tests.training import backward, initialize
 
 KINDS = "block step zero_grad model_zero_grad plain_backward fused_clip torch_clip edit look"
@@ -227,3 +227,59 @@ def test_shards_keep_the_low_bits_of_weights_that_are_loaded_later(rank, storage
     model(torch.ones(64).to(apex_adapt.device())).sum().backward()
     optimizer.step()
     assert torch.equal(model.weight, source.weight)
+
+
+def test_a_narrow_sum_outlasts_a_plain_pass_that_apexs_wrapper_sends_at_its_end(rank):
+    model = nn.Linear(1, 1, bias=False).to(apex_adapt.device())
+    optimizer = optimizers.FusedAdam(model.parameters(), storage="16bit")
+    initialize(model, optimizer, opt_level="O2", half_dtype=torch.bfloat16)
+    net = parallel.DistributedDataParallel(model, delay_allreduce=True)
+    for value in (1.0, 2.0):
+        net(torch.tensor([value]).to(apex_adapt.device())).sum().backward()
+    assert model.weight.grad.item() == 3
+
+
+def test_zeros_that_one_rank_keeps_from_a_held_back_block_reach_the_others(rank):
+    model = Net()
+    optimizer = optimizers.FusedAdamW(model.parameters(), weight_decay=0.5)
+    initialize(model, optimizer, combine_ddp=True)
+    backward(model(0, [rank]), optimizer, delay_unscale=True)
+    optimizer.zero_grad(set_to_none=False)
+    optimizer.step()
+    assert_same_everywhere(list(model.parameters()))
+
+
+@pytest.mark.parametrize("under_amp", [False, True])
+def test_gradients_that_a_sharded_step_has_used_can_only_be_cleared(rank, under_amp):
+    model = Net()
+    optimizer = parallel.DistributedFusedAdam(model.parameters())
+    initialize(model, optimizer, opt_level="O2", enabled=under_amp)
+    for use in (
+        optimizer.step,
+        optimizer.grad_norm,
+        lambda: backward(model(1), optimizer),
+        lambda: model.weights[0].grad.norm(),
+        lambda: nn.utils.clip_grad_norm_(model.parameters(), 1),
+        lambda: optimizers.clip_grad_norm_(model.parameters(), 1),
+    ):
+        optimizer.zero_grad()
+        backward(model(0, [4]), optimizer)
+        optimizer.step()
+        model.cpu().to(apex_adapt.device())
+        assert [weight.grad is None for weight in model.parameters()] == [False] * 4 + [True]
+        with pytest.raises(RuntimeError, match=r"used up the gradients.*zero_grad\(\)"):
+            use()
+
+
+@pytest.mark.parametrize("holder", ["model", "optimizer"])
+def test_zeros_in_place_of_used_gradients_still_move_an_idle_sharded_weight(rank, holder):
+    def trained(kind):
+        model = Net()
+        optimizer = kind(model.parameters(), lr=0.1, weight_decay=0.1)
+        for step in range(2):
+            model(step, [0] * step).backward()
+            optimizer.step()
+            (model if holder == "model" else optimizer).zero_grad(set_to_none=False)
+        return model.state_dict()
+
+    torch.testing.assert_close(trained(parallel.DistributedFusedAdam), trained(torch.optim.AdamW))
