@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .. import _torch
 from ..dispatch._walk import has_plain_storage
 from ..optimizers._storage import HALVES
-from ..weights._master_weight import View
+from ..weights._master_weight import View, is_graphs_op
 from ..weights._watched import SET_DATA, Exact
 from . import _frames
 from ._mixed import call_mixed
@@ -47,6 +47,8 @@ def _call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _call_keeping_class(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     with _torch.DisableTorchFunctionSubclass():
+        if is_graphs_op(func):
+            return _Alias._call(func, (), args, kwargs)
         result = _call(func, args, kwargs)
         if func in _ALIASES and isinstance(result, Tensor):
             return result.as_subclass(_Alias)
@@ -59,7 +61,7 @@ _torch.skip_frames_of(TakesHalves.__torch_function__)
 _ALIASES = (Tensor.detach, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
 
 
-class _Alias(TakesHalves, View):
+class _Alias(TakesHalves, View):  # type: ignore[metaclass]
     """The `.data` of a copy's weight."""
 
 

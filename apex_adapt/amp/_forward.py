@@ -108,7 +108,8 @@ class CastForward:
         self._install()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        look_for_writes()
+        if self.outputs is not None:  # It is the whole model's, and no kept module's.
+            look_for_writes()
         calls = getattr(self.model, "_amp_calls", None)
         if self.inputs is None:
             result = self._inner(*args, **kwargs)

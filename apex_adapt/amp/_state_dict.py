@@ -5,7 +5,6 @@ from __future__ import annotations
 from itertools import chain
 from typing import Any, Iterator
 
-import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary

@@ -189,9 +189,10 @@ class Separate(Master):
     def before_use(self) -> None:
         """`catch_up`, with a shortcut for saving a state dict. Off the host it would be a sync."""
         weight, base = self.weight(), self._base
+        if weight is None or _torch.is_compiler_at_work():
+            return
         with _torch.DisableFuncTorch():
-            is_cheap = weight is not None and base is not None and weight.is_cpu and base.is_cpu
-            if not (is_cheap and torch.equal(weight, base)):  # type: ignore[arg-type]
+            if base is None or not (weight.is_cpu and base.is_cpu and weight.equal(base)):
                 self.catch_up()
 
     def follow_write(self) -> None:

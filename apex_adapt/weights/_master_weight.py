@@ -133,6 +133,11 @@ def written_by(function: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     return _torch.tree_leaves(args[:1] or kwargs) if is_in_place(function.__name__) else []
 
 
+def is_graphs_op(function: Any) -> bool:
+    """A compiled graph first runs under a dispatch mode, which refuses a view's class."""
+    return isinstance(function, _torch.OpOverload) and _torch.dispatch_mode_count() > 0
+
+
 def aliases_made(function: Any, result: Any, of: Tensor) -> list[Tensor]:
     """The plain tensors in a function's result that show the values of `of`."""
     results = result if type(result) is tuple else [result]
@@ -174,7 +179,7 @@ class View(Tensor, metaclass=_LikeTensor):
     """An alias of a weight or its master. It is copied, saved and printed as a plain tensor."""
 
     def _plain(self) -> Tensor:
-        with _torch.DisableTorchFunctionSubclass():
+        with _torch.DisableTorchFunctionSubclass(), _torch.disable_dispatch_modes():
             return Tensor.detach(self)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
@@ -190,6 +195,19 @@ class View(Tensor, metaclass=_LikeTensor):
         return format(self._plain(), spec)
 
     @classmethod
+    @_torch.disable_dynamo
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if is_graphs_op(function):
+            return cls._call(function, (), args, kwargs or {})
+        return cls._see(function, types, args, kwargs or {})
+
+    @classmethod
+    def _see(cls, function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    @classmethod
     def _call(cls, function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Calls it as on plain tensors, so that any other subclass keeps its own rules."""
         if types != (cls,):
@@ -202,7 +220,7 @@ class View(Tensor, metaclass=_LikeTensor):
             return function(*args, **kwargs)
 
 
-class MasterView(View):
+class MasterView(View):  # type: ignore[metaclass]
     """A master's memory, as its `.data` or a state dict's entry."""
 
     _owner: weakref.ref[Owner]
@@ -223,11 +241,7 @@ class MasterView(View):
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
 
     @classmethod
-    @_torch.disable_dynamo
-    def __torch_function__(
-        cls, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
+    def _see(cls, function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if function.__name__ in _ABOUT_THE_TENSOR:
             with _torch.DisableTorchFunctionSubclass():
                 result = function(*args, **kwargs)

@@ -60,9 +60,13 @@ def before_forward(masters: Sequence[Separate]) -> None:
         master.retire_if_unused()
 
 
-@_torch.assume_constant_result
 def before_tracing() -> None:
     """A compiled forward pass publishes nothing."""
+    _publish_once()  # torch 2.4 overwrites the caller's global of that name.
+
+
+@_torch.assume_constant_result
+def _publish_once() -> None:
     with _torch.disable_dispatch_modes():
         publish(list(unsettled))
 

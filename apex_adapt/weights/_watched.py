@@ -36,10 +36,11 @@ class _Watch:
 
     Attributes:
         counter: an empty tensor with the weight's version counter.
-        version: the weight's, after the last write that was seen.
+        version, address: the weight's, after the last write that was seen.
         spare: how many more elements may be written before that is an update. A load may come in
             pieces.
         converted: the latest conversion of its `.data`, which is no write if it is assigned.
+        traced: a view that a compiled graph takes, and its version before that ran.
         is_paused: the writes are amp's own, or a load's.
     """
 
@@ -48,15 +49,16 @@ class _Watch:
         self.listener, self.spare, self.is_paused = listener, weight.numel(), False
         self.views: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.converted: Callable[[], Tensor | None] = lambda: None
+        self.traced: tuple[Tensor, int] | None = None
         with torch.inference_mode(False):
             self.counter = torch.empty(0) if weight.is_inference() else Tensor.detach(weight)
             self.counter.data = self.counter.new_empty(0)
-        self.version = self.counter._version
+        self.version, self.address = self.counter._version, weight.data_ptr()
 
     def view(self, alias: Any, has_version: bool) -> Tensor:
         alias.__class__, self.views[id(alias)] = WatchedView, alias
         alias._watch, alias._has_version = self, has_version
-        return alias  # type: ignore[no-any-return]
+        return alias
 
     def before_write(self, elements: int) -> None:
         self.spare -= 0 if self.is_paused else elements
@@ -128,6 +130,8 @@ class WatchedWeight(_SeesWrites, nn.Parameter, metaclass=Exact):
             elif value.dtype is self.dtype and not _torch.is_alias_of(value, self):
                 watch.before_write(self.numel())
         SET_DATA(self, value)
+        if watch:
+            watch.address = self.data_ptr()
 
 
 def _seeing_writes(method: _Call) -> _Call:
@@ -138,24 +142,25 @@ for _name in filter(is_in_place, dir(Tensor)):
     setattr(_SeesWrites, _name, _seeing_writes(getattr(Tensor, _name)))
 
 
-class WatchedView(View):
+class WatchedView(View):  # type: ignore[metaclass]
     """A watched weight's memory, as its `.data`, a state dict's entry or a slice of those."""
 
     _watch: _Watch
     _has_version: bool  # In torch, a write to it would show in the weight's version.
 
     @classmethod
-    @_torch.disable_dynamo
-    def __torch_function__(cls, func: _Call, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = _call(func, args, kwargs or {}, types)
-        first = args[0] if args else None
-        if type(first) is cls and isinstance(result, (Tensor, tuple)):
-            with _torch.DisableTorchFunctionSubclass():
-                is_data = func == _GET_DATA
-                for alias in [result] if is_data else aliases_made(func, result, first):
-                    first._watch.view(alias, first._has_version and not is_data)
-            if func.__name__ in _CONVERSIONS:
-                first._watch.converted = weakref.ref(result)
+    def _see(cls, function: _Call, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result, first = _call(function, args, kwargs, types), args[0] if args else None
+        if type(first) is not cls:
+            return result
+        watch, is_data = first._watch, function == _GET_DATA
+        with _torch.DisableTorchFunctionSubclass():
+            if _torch.is_compiler_at_work():
+                watch.traced = watch.traced or (first, first._version)
+            elif function.__name__ in _CONVERSIONS and isinstance(result, Tensor):
+                watch.converted = weakref.ref(result)
+            for alias in [result] if is_data else aliases_made(function, result, first):
+                watch.view(alias, first._has_version and not is_data)
         return result
 
 
@@ -186,9 +191,15 @@ def stop(weights: Iterable[Tensor] | None = None) -> None:
 
 def look_for_writes() -> None:
     """For those that no weight has seen. Each was rounded, and the next one need not be."""
-    if not torch.compiler.is_compiling():
-        for watch in [x for x in list(_watches.values()) if x.counter._version != x.version]:
+    if torch.compiler.is_compiling():
+        return
+    for watch in list(_watches.values()):
+        weight, traced = watch.weight(), watch.traced
+        if watch.counter._version != watch.version or (traced and traced[0]._version != traced[1]):
             watch.tell()
+        elif weight is not None and weight.data_ptr() != watch.address:
+            watch.address = weight.data_ptr()  # The compiler may hide an assignment to `.data`.
+            watch.before_write(weight.numel())
 
 
 @contextmanager

@@ -3,9 +3,12 @@
 import copy
 import io
 import pickle
+import sys
+import warnings
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 
 from apex_adapt import amp, layers, optimizers
@@ -34,6 +37,11 @@ def through(take):
     return start
 
 
+def held_foreach(teacher, student):
+    keys, queries = (list(model.state_dict().values()) for model in (teacher, student))
+    return lambda: torch._foreach_lerp_(keys, queries, 1 - M)
+
+
 def by_entries(teacher, student):
     def update():
         for k, q in zip(teacher.state_dict().values(), student.state_dict().values()):
@@ -55,11 +63,16 @@ WAYS = {
     "copy": each(lambda k, q: k.copy_(M * k + (1 - M) * q)),
     "operators": each(lambda k, q: k.__imul__(M).__iadd__((1 - M) * q)),
     "out": each(lambda k, q: torch.lerp(k, q.detach(), 1 - M, out=k)),
+    "copy of data": each(lambda k, q: k.data.copy_(M * k.data + (1 - M) * q.data)),
+    "difference": each(lambda k, q: k.data.add_(q - k, alpha=1 - M)),
+    "foreach of data": of_weights(lambda a, b: UPDATES["foreach_lerp"]([k.data for k in a], b)),
     "item": each(lambda k, q: k.__setitem__(..., k + (q - k) * (1 - M))),
     "master": each(lambda k, q: k.detach().lerp_(amp.master_of(q).data, 1 - M)),
     "held data": through(lambda model: [x.data for x in model.parameters()]),
     "held views": through(lambda model: [x.data.view(-1) for x in model.parameters()]),
+    "held slices": through(lambda model: [x[None][0] for x in model.parameters()]),
     "held entries": through(lambda model: list(model.state_dict().values())),
+    "held foreach": held_foreach,
     "entries": by_entries,
     "loading": by_loading,
 }
@@ -91,7 +104,7 @@ def assert_follows(teacher):
     actual = torch.cat([x.flatten() for x in teacher.state_dict().values()])
     assert (actual - values(plain)).norm() < 0.01 * (values(plain) - start).norm()
     x = batch(0)[0]
-    torch.testing.assert_close(teacher(x), plain(x), atol=0.03, rtol=0)
+    torch.testing.assert_close(teacher(x).float(), plain(x), atol=0.03, rtol=0)
 
 
 def prepared(dtype=torch.float32, frozen=True):
@@ -147,7 +160,7 @@ def test_it_follows_however_the_two_were_prepared(prepare, dtype, frozen):
     assert {(type(x), x.dtype) for x in teacher.parameters()} == {(nn.Parameter, dtype)}
 
 
-@pytest.mark.parametrize("way", ["lerp", "loading"])
+@pytest.mark.parametrize("way", ["lerp", "loading", "entries"])
 def test_it_follows_a_student_with_narrow_state(way):
     teacher, student = pair()
     initialize(teacher, **HALF)
@@ -177,6 +190,147 @@ def test_it_may_be_frozen_in_the_optimizer_in_16_bits(kind, combine_grad):
     plain, student = pair()
     average(plain, student)
     assert_identical(values(both[0]), values(plain.bfloat16()))
+
+
+OPTIMIZERS = {
+    "stock": lambda weights: torch.optim.AdamW(weights, lr=0.0),
+    "fused": lambda weights: optimizers.FusedAdam(weights, lr=0.0),
+    "narrow": lambda weights: optimizers.FusedAdam(weights, lr=0.0, storage="16bit"),
+}
+
+
+def take_step(model, optimizer):
+    optimizer.zero_grad()
+    backward(model(batch(0)[0]).square().mean(), optimizer)
+    optimizer.step()
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+@pytest.mark.parametrize("way", ["assign", "add", "foreach_lerp", "held entries"])
+@pytest.mark.parametrize("holds", ["the trained", "all", "all, combined", "the unfrozen"])
+def test_it_follows_where_it_looks_like_the_lower_block_of_a_stack(holds, way, kind):
+    teacher, student = pair(frozen=holds != "the unfrozen")
+    nets = nn.ModuleList([teacher, student, Encoder()])
+    optimizer = OPTIMIZERS[kind]((nets if "all" in holds else nets[1:]).parameters())
+    initialize(nets, optimizer, combine_grad="combined" in holds, **HALF)
+    for _ in range(3):
+        take_step(student, optimizer)
+    assert is_16_bit(teacher)
+
+    def after_a_step(update):
+        return lambda: (torch.enable_grad()(take_step)(student, optimizer), update())
+
+    average(teacher, student, way, after_a_step)
+    assert_follows(teacher)
+    optimizer.load_state_dict(optimizer.state_dict())
+    amp.reset()
+    assert_follows(teacher)
+
+
+def partly_frozen(dtype=torch.float32, kind="stock", **options):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(6, 6) for _ in range(4))).to(dtype)
+    model[:2].requires_grad_(False)
+    return initialize(model, OPTIMIZERS[kind](model.parameters()), **{**HALF, **options})
+
+
+def load_distributed(model, folder):
+    state = model.state_dict()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        dcp.save({name: torch.ones_like(x) for name, x in state.items()}, checkpoint_id=folder)
+        dcp.load(state, checkpoint_id=folder)
+
+
+def load_in_pieces(model, _):
+    for row in model.state_dict()["0.weight"]:
+        row.copy_(torch.ones(6))
+
+
+def load_again_and_again(model, folder):
+    for _ in range(3):
+        load_in_pieces(model, folder)
+        model.load_state_dict(model.state_dict())
+
+
+def merge(model, _):
+    model[0].weight.data += 1 - model[0].weight.double()
+
+
+def replace(model, _):
+    weight = model[0].weight
+    weight.data = torch.ones_like(weight)
+    for dtype in [torch.float16, torch.float32, torch.bfloat16, torch.float16] * 2:
+        weight.data = weight.data.to(weight.device, dtype, copy=True)
+
+
+def initialize_anew(model, _):
+    nn.init.ones_(model[0].weight)
+
+
+def wrap_in_ddp(model, folder):
+    store = torch.distributed.FileStore(str(folder / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        nn.parallel.DistributedDataParallel(model)(batch(0)[0])
+    finally:
+        torch.distributed.destroy_process_group()
+    initialize_anew(model, folder)
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(
+    "write",
+    [
+        *(load_distributed, load_in_pieces, load_again_and_again),
+        *(merge, replace, initialize_anew, wrap_in_ddp),
+    ],
+)
+def test_a_single_write_leaves_a_frozen_block_16_bit(write, dtype, kind, tmp_path):
+    model, optimizer = partly_frozen(dtype, kind)
+    write(model, tmp_path)
+    for is_frozen in (True, True, False, False):
+        model[0].requires_grad_(not is_frozen)
+        take_step(model, optimizer)
+        assert is_16_bit(model)
+    assert model[0].weight.tolist() == [[1] * 6] * 6
+
+
+def test_a_frozen_block_costs_no_python_call():
+    def calls_in(model):
+        x, calls = batch(0)[0].half(), []
+        model(x)
+        sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
+        try:
+            model(x)
+        finally:
+            sys.setprofile(None)
+        return len(calls)
+
+    model, _optimizer = partly_frozen()
+    frozen = calls_in(model)
+    amp.reset()
+    model, _optimizer = initialize(model.requires_grad_(True), sgd(model), **HALF)
+    assert frozen <= calls_in(model)
+
+
+class ReadsData(nn.Linear):
+    def forward(self, x):
+        return x @ self.weight.data.T + self.bias.detach() + self.weight[0]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="the compiler traces no such subclass")
+def test_a_partly_frozen_stack_compiles_whole():
+    model = nn.Sequential(ReadsData(6, 6), ReadsData(6, 6), ReadsData(6, 6))
+    model[:2].requires_grad_(False)
+    _, optimizer = initialize(model, sgd(model[2]), **HALF)
+    _state, compiled = model.state_dict(), torch.compile(model, backend="aot_eager", fullgraph=True)
+    for _ in range(2):
+        take_step(compiled, optimizer)
+    assert_identical(compiled(batch(0)[0]), model(batch(0)[0]))
+    torch._dynamo.reset()
+    assert is_16_bit(model)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
@@ -255,13 +409,13 @@ def test_it_compiles_whole_before_and_after_a_write():
     torch._dynamo.reset()
 
 
-@pytest.mark.skipif(torch.__version__ < "2.8", reason="the compiler traces no such subclass")
-@pytest.mark.parametrize("way", UPDATES)
-def test_a_compiled_update_follows(way):
-    teacher, student, optimizer = prepared()
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("way", [*UPDATES, "copy of data", "held foreach"])
+def test_a_compiled_update_follows(way, backend):
+    teacher, student, optimizer = prepared(torch.float16)
 
     def after_a_step(update):
-        compiled = torch.compile(update, backend="aot_eager")
+        compiled = torch.compile(update, backend=backend)
         return lambda: (optimizer.step(), compiled())
 
     average(teacher, student, way, after_a_step)
