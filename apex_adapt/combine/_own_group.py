@@ -67,7 +67,6 @@ class Turn:
         order = self._order
         order.successors[order.latest] = self._key
         order.latest = self._key
-        self.release()
 
     @property
     def _order(self) -> _Order:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from contextlib import contextmanager
-from itertools import zip_longest
+from itertools import compress, zip_longest
 from typing import Any, Callable, Iterable, Iterator, Optional, Sequence
 
 import torch
@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..dispatch._runtime import home_device
+from ..dispatch._walk import attributes
 from ._flat import can_combine, packed_strides
 
 Group = Optional[Any]  # a process group, or None for the default one
@@ -140,3 +141,28 @@ class UsedParameters:
         with talking("gradients"):
             dist.all_reduce(flags, group=group)
         return present if complete else [count > 0 for count in flags.tolist()]
+
+
+def average_grads(weights: Sequence[Tensor], group: Group = None) -> None:
+    """Averages the gradients that any rank has. One that only the others have is zero here."""
+    if not weights:
+        return
+    present = [weight.grad is not None for weight in weights]
+    used, grads = UsedParameters(len(weights), home_device(weights))(present, group), []
+    for weight in compress(weights, used):
+        if weight.grad is None:
+            weight.grad = torch.zeros_like(weight)
+        grads.append(weight.grad)
+    require_dense(grads)
+    with talking("gradients"):
+        ranks = dist.get_world_size(group)
+        call_flat(grads, lambda flat: dist.all_reduce(flat.div_(ranks), group=group))
+
+
+def require_dense(grads: Sequence[Tensor]) -> None:
+    if any(attributes(grads, "is_sparse")):
+        raise RuntimeError(
+            "combine_ddp=True, Reducer and the sharded optimizers cannot average a sparse "
+            "gradient. Use a dense one, as by sparse=False. Over gloo alone, "
+            "DistributedDataParallel can average it."
+        )

@@ -99,7 +99,10 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         with warnings.catch_warnings():  # its successor cannot spare buffers the first broadcast
             warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
             super().__init__(
-                module, broadcast_buffers=False, gradient_as_bucket_view=retain_allreduce_buffers
+                module,
+                broadcast_buffers=False,
+                find_unused_parameters=True,
+                gradient_as_bucket_view=retain_allreduce_buffers,
             )
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from typing import Any, Callable, Iterable, Iterator, Sequence
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..combine._ranks import UsedParameters, call_flat, require_group, require_same, talking
-from ..dispatch._runtime import home_device
+from ..combine._ranks import average_grads, call_flat, require_group, require_same, talking
 from ..reduce._torch_ddp import broadcast_weights, note_manual_averaging
 
 
@@ -50,24 +48,10 @@ class Reducer:
             note_manual_averaging(self, weights)
 
     def reduce(self) -> None:
-        tensors = self.grads if self.module is None else _grads(list(self.module.parameters()))
-        flat_dist_call(tensors, dist.all_reduce)
-
-
-def _grads(weights: list[Tensor]) -> list[Tensor]:
-    """Those that any rank has. One that only the others have starts as zero here."""
-    used = UsedParameters(len(weights), home_device(weights))([x.grad is not None for x in weights])
-    grads = []
-    for weight in (weight for weight, is_used in zip(weights, used) if is_used):
-        if weight.grad is None:
-            weight.grad = torch.zeros_like(weight)
-        if weight.grad.is_sparse:
-            raise RuntimeError(
-                "Reducer cannot average a sparse gradient. Use a dense one, as by sparse=False. "
-                "Over gloo alone, DistributedDataParallel can average it."
-            )
-        grads.append(weight.grad)
-    return grads
+        if self.module is None:
+            flat_dist_call(self.grads, dist.all_reduce)
+        else:
+            average_grads(list(self.module.parameters()))
 
 
 def _leaves(nest: Any) -> Iterator[Tensor]:

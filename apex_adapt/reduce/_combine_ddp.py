@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,15 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..combine._flat import zero
 from ..combine._overlap import BackwardEnd, GradHooks, Schedule
 from ..combine._own_group import Turn
-from ..combine._ranks import Group, UsedParameters, into_buckets, require_same, talking
+from ..combine._ranks import (
+    Group,
+    UsedParameters,
+    average_grads,
+    into_buckets,
+    require_dense,
+    require_same,
+    talking,
+)
 from ..dispatch._column import ABSENT, Column
 from ..dispatch._router import Scale
 from ..dispatch._runtime import home_device, runtime
@@ -22,6 +31,8 @@ from ..gradients._reducer import INTERRUPTED, Opening, Reducer, Sends
 from ..gradients._store import GradStore
 from ..gradients._views import GradViews
 from ..weights._master import weights_of
+from ..weights._weight import gradient_of
+from ._others import Cover
 from ._torch_ddp import TorchDDP, broadcast_weights
 
 _SMALLEST, _LARGEST_BYTES = 1 << 20, 96 << 20  # of a bucket: elements, and bytes
@@ -32,7 +43,8 @@ AVERAGED_TWICE = (
     "Use only one of them."
 )
 
-_equal = WeakIdKeyDictionary()  # the weights that have been broadcast
+_equal = WeakIdKeyDictionary()  # each weight that has been broadcast, to those that went with it
+_followed = WeakIdKeyDictionary()  # the weights that have been in an optimizer
 
 
 def start_equal(params: list[Tensor]) -> None:
@@ -40,11 +52,17 @@ def start_equal(params: list[Tensor]) -> None:
     weights = weights_of(params)
     new = list({id(weight): weight for weight in weights if weight not in _equal}.values())
     broadcast_weights(new)
-    _equal.update((weight, True) for weight in new)
+    together = list(map(weakref.ref, new))
+    _equal.update((weight, together) for weight in new)
 
 
 def forget_equal() -> None:
     _equal.clear()
+    _followed.clear()
+
+
+def _is_stray(weight: Tensor | None) -> bool:
+    return weight is not None and weight not in _followed
 
 
 class _Bucket(NamedTuple):
@@ -76,7 +94,7 @@ class CombinedDDP(Reducer):
 
     def __init__(self, count: int, group: Group) -> None:
         self._count, self._group, self._turn = count, group, Turn(group)
-        self._wrapped = TorchDDP()
+        self._wrapped, self._cover = TorchDDP(), Cover()
         self._plan: _Plan | None = None
         self._packed: set[int] = set()  # rows whose gradient is in its view, ahead of its bucket
         self._works: list[Any] = []
@@ -91,6 +109,9 @@ class CombinedDDP(Reducer):
         assert store.flat is not None
         self._weights, self._model_views = store.weights, store.flat.of_backward
         self._plan, self._hooks = None, GradHooks(self._weights, self._arrive)
+        _followed.update((weight, True) for weight in self._weights)
+        lists = {id(together): together for together in map(_equal.get, self._weights) if together}
+        self._others = [x for together in lists.values() for x in together if _is_stray(x())]
         device = runtime().scalar_device("scale", home_device(self._weights))
         share = 1 / dist.get_world_size(self._group)
         self._share = torch.full((), share, dtype=torch.float32, device=device)
@@ -111,12 +132,15 @@ class CombinedDDP(Reducer):
         self._block_sends = opening.sends
         if opening.sends:
             self._current_plan()
+            self._cover.begin(opening.loss, self._strays())
             self._overlaps = opening.overlaps and self._count > 1
             if self._overlaps:
                 self._turn.claim()
 
     def end(self, complete: bool) -> None:
         sends, self._block_sends = self._block_sends, None
+        self._cover.end()
+        self._turn.release()
         if sends and complete:
             self._finish()
         elif sends:
@@ -150,10 +174,19 @@ class CombinedDDP(Reducer):
         for (weight, view), is_used in zip(plan.views, used):
             if is_used:
                 weight._grad = view
+        strays = self._strays()
+        for weight in strays:  # In a plain pass, `.grad` would be only the part that it has added.
+            if (gradient := gradient_of(weight)) and not gradient.ledger.in_block:
+                gradient._settle(weight)
+        average_grads(strays, self._group)
         self.has_unsent = self._interrupted = False
 
+    def _strays(self) -> list[Tensor]:
+        """Trainable weights in no optimizer. A clip over the model would bring them in."""
+        weights = [x for other in self._others if (x := other()) is not None and x.requires_grad]
+        return list(filter(_is_stray, weights))
+
     def _abandon(self) -> None:
-        self._turn.release()
         if self._plan is not None:
             self._plan.schedule.restart()
             while self._packed:
@@ -188,11 +221,7 @@ class CombinedDDP(Reducer):
 
     def _send(self, bucket: _Bucket) -> None:
         grads, views = slots_of(bucket.weights), bucket.views.tensors
-        if any(attributes(grads, "is_sparse")):
-            raise RuntimeError(
-                "combine_ddp=True cannot average a sparse gradient. Use a dense one, as by "
-                "sparse=False. Over gloo alone, torch's DistributedDataParallel can average it."
-            )
+        require_dense(grads)
         bucket.gather(self._share, x=Column.of(grads), out=bucket.views)
         missing = []
         for row, weight, grad, view in zip(bucket.rows, bucket.weights, grads, views):

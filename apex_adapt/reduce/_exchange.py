@@ -80,6 +80,7 @@ class Exchange(Reducer):
 
     def end(self, complete: bool) -> None:
         sends, self._block_sends = self._block_sends, None
+        self.sharding.turn.release()
         if sends:
             self._interrupted = not complete
         if not complete:

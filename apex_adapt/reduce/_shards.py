@@ -20,11 +20,17 @@ from torch import Tensor, nn
 from ..combine._flat import can_combine, packed_strides, zero
 from ..combine._overlap import Schedule
 from ..combine._own_group import Turn
-from ..combine._ranks import Group, UsedParameters, into_buckets, require_same, talking
+from ..combine._ranks import (
+    Group,
+    UsedParameters,
+    into_buckets,
+    require_dense,
+    require_same,
+    talking,
+)
 from ..dispatch._column import ABSENT, Column
 from ..dispatch._router import Scale
 from ..dispatch._runtime import home_device, runtime
-from ..dispatch._walk import attributes
 from ..dispatch.formats import count_groups
 from ..gradients._reader import any_slot, drop_slots, slots_of
 from . import _rounding
@@ -248,7 +254,6 @@ class Shards:
 
     def abandon(self) -> None:
         self.schedule.restart()
-        self.sharding.turn.release()
         self._used.clear()
         self.wait()
 
@@ -341,11 +346,7 @@ class Shards:
 
     def _send(self, index: int, bucket: _Bucket) -> None:
         grads = slots_of(bucket.weights)
-        if any(attributes(grads, "is_sparse")):
-            raise RuntimeError(
-                "a sharded optimizer cannot take a sparse gradient. Use a dense one, as by "
-                "sparse=False. Over gloo alone, torch's DistributedDataParallel can average it."
-            )
+        require_dense(grads)
         stage = self._stage(index, bucket.grad_dtype)
         zero([view for view, grad in zip(stage.wholes.tensors, grads) if grad is ABSENT])
         bucket.to_flat(self._share, x=Column.of(grads), out=stage.wholes)

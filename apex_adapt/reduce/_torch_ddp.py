@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+from functools import partial
 from typing import Any, Iterable, NoReturn
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -16,8 +17,9 @@ from ..gradients._reader import any_slot
 from ..gradients._reducer import Opening, Reducer, Reduction, Sends
 from ..gradients._rows import Rows
 from ..gradients._store import GradStore
-from ..weights._master import low_bits_of, separates_of
+from ..weights._master import OnHost, low_bits_of, master_of, separates_of
 from ._join import even_out_after_join
+from ._others import Cover
 
 _UNREBUILDABLE = (
     "a DistributedDataParallel with a communication hook or delay_all_reduce_named_params"
@@ -37,11 +39,11 @@ class _Known:
         self.manual: WeakKeyDictionary[object, set[int]] = WeakKeyDictionary()
         self.version = 0
 
-    def note(self, parent: object, *_: object) -> None:
-        if isinstance(parent, DistributedDataParallel) and parent not in self.wrappers:
-            self.wrappers.add(parent)
+    def note(self, wrapper: DistributedDataParallel) -> None:
+        if wrapper not in self.wrappers:
+            self.wrappers.add(wrapper)
             self.version += 1
-            even_out_after_join(parent)
+            even_out_after_join(wrapper)
 
     def around(self, weights: list[Tensor]) -> list[DistributedDataParallel]:
         ids = set(map(id, weights))
@@ -53,7 +55,21 @@ _known = _Known()
 
 
 def watch_for_wrappers() -> None:
-    _patches.module_registrations.apply(_known.note)
+    _patches.module_registrations.apply(_note_new)
+
+
+def _note_new(parent: object, *_: object) -> None:
+    if isinstance(parent, DistributedDataParallel) and parent not in _known.wrappers:
+        _known.note(parent)
+        if not hasattr(parent, "reducer"):
+            vars(parent)["_ddp_init_helper"] = partial(_finish_constructor, parent)
+
+
+def _finish_constructor(wrapper: Any, *args: Any, **kwargs: Any) -> None:
+    """Follows the wrapper's opening broadcast, which has carried the weights but no masters."""
+    del vars(wrapper)["_ddp_init_helper"]
+    _broadcast_masters(_averaged_by(wrapper), wrapper.process_group)
+    wrapper._ddp_init_helper(*args, **kwargs)
 
 
 def wrappers_of(weights: Iterable[Tensor]) -> list[DistributedDataParallel]:
@@ -116,7 +132,8 @@ class TorchDDP(Reducer):
         self._groups: list[Group] = []
         self._flag_groups: list[Group] = []
         self._weights: list[Tensor] = []
-        self._unequal: list[tuple[list[Tensor], Group]] = []  # weights whose low bits may differ
+        self._others: list[Tensor] = []  # the wrappers' other weights, if a rank may not use them
+        self._cover = Cover()
         self._version = -1  # of `_known`, when `_weights` were looked up
 
     def replicas(self) -> list[Group]:
@@ -146,14 +163,12 @@ class TorchDDP(Reducer):
         return Sends.YES if all(map(all, flags)) else Sends.MAYBE
 
     def begin(self, opening: Opening) -> None:
-        if self._unequal:
-            self.before_step()
+        if self._others and self.sends(True) is not Sends.NO:
+            self._cover.begin(opening.loss, [x for x in self._others if x.requires_grad])
 
-    def before_step(self) -> None:
-        """A plain backward pass starts no collective, since it may run on one rank alone."""
-        while self._unequal:
-            weights, group = self._unequal.pop(0)
-            broadcast(low_bits_of(weights), group)
+    def end(self, complete: bool) -> None:
+        if self._others:
+            self._cover.end()
 
     def reduction(self, rows: Rows) -> Reduction:
         groups = [*self._flag_groups, *rows.shard_groups]
@@ -165,32 +180,23 @@ class TorchDDP(Reducer):
         return Reduction(groups, held_back)
 
     def _meet(self, weights: list[Tensor], found: list[DistributedDataParallel]) -> None:
-        new = [wrapper for wrapper in found if wrapper not in self.wrappers]
-        self.wrappers.update(new)
+        self.wrappers.update(found)
         self.owns_grads = any(wrapper.gradient_as_bucket_view for wrapper in self.wrappers)
 
-        ids, owners = set(map(id, weights)), _owners(self.wrappers)
+        ids = set(map(id, weights))
+        owners = {id(w): x.process_group for x in self.wrappers for w in _averaged_by(x)}
+        uneven = (wrapper for wrapper in self.wrappers if wrapper.find_unused_parameters)
+        self._others = [w for wrapper in uneven for w in _averaged_by(wrapper) if id(w) not in ids]
         self._groups = list(dict.fromkeys(owners[id(w)] for w in weights if id(w) in owners))
         # An inf travels with the gradients only if one group averages them all.
         self._flag_groups = [] if len(self._groups) == 1 and ids <= set(owners) else [*self._groups]
         if any(not ids.isdisjoint(averaged) for averaged in _known.manual.values()):
             self._flag_groups.append(None)
 
-        # DDP's opening broadcast carried only the weights, so the masters' low bits still differ.
-        equal = set(map(id, self._weights)).difference(_owners(new))
-        fresh = [weight for weight in weights if id(weight) not in equal]
-        for group in self._groups:
-            self._unequal.append(([w for w in fresh if owners.get(id(w)) is group], group))
 
-
-def _owners(wrappers: Iterable[DistributedDataParallel]) -> dict[int, Group]:
-    """The group that averages each weight, by the weight's id."""
-    return {
-        id(weight): wrapper.process_group
-        for wrapper in wrappers
-        for name, weight in wrapper.module.named_parameters()
-        if name not in wrapper.parameters_to_ignore
-    }
+def _averaged_by(wrapper: DistributedDataParallel) -> list[Tensor]:
+    ignored = wrapper.parameters_to_ignore
+    return [weight for name, weight in wrapper.module.named_parameters() if name not in ignored]
 
 
 def broadcast_weights(weights: list[Tensor], group: Group = None) -> None:
@@ -200,4 +206,13 @@ def broadcast_weights(weights: list[Tensor], group: Group = None) -> None:
         for master in separates_of(weights):
             master.catch_up()
         broadcast(weights, group)
-        broadcast(low_bits_of(weights), group)
+        _broadcast_masters(weights, group)
+
+
+def _broadcast_masters(weights: list[Tensor], group: Group) -> None:
+    broadcast(low_bits_of(weights), group)
+    for master in map(master_of, weights):
+        if isinstance(master, OnHost):  # They go one by one, to spare the device's memory.
+            value = master.read().clone()
+            broadcast([value], group)
+            master.write(value)

@@ -15,7 +15,7 @@ import apex_adapt
 from apex_adapt import amp, optimizers, parallel
 from tests.gradients import sequences
 from tests.gradients.test_accumulation import inputs
-from tests.parallel.training import Net, assert_same_everywhere
+from tests.parallel.training import Net, Whole, assert_same_everywhere, comes_and_goes, seed
 from tests.training import backward, initialize
 
 KINDS = "block step zero_grad model_zero_grad plain_backward fused_clip torch_clip edit look"
@@ -79,13 +79,13 @@ def test_random_sequences_agree_with_fp32_torch_under_ddp(rank, scheme):
     if apex_adapt.device().type != "cpu":
         return
     with tempfile.TemporaryDirectory() as folder:
-        for seed in range(20):
-            setup, actions = sequences.draw(seed, 20, ODDS)
+        for index in range(20):
+            setup, actions = sequences.draw(index, 20, ODDS)
             setup = setup._replace(ranks=scheme, groups=[[0, 1, 2, 3]])
             # Assigning to a bucket view's `.data` would take the view from torch's own reducer.
             actions = [x._replace(optimizer=0, way=x.way % 3) for x in actions]
             failure = sequences.disagreement(setup, actions, folder, (Ours, Plain))
-            assert failure is None, (seed, setup, failure[0], [x.kind for x in failure[1]])
+            assert failure is None, (index, setup, failure[0], [x.kind for x in failure[1]])
 
 
 @contextmanager
@@ -160,8 +160,9 @@ def test_a_pass_that_only_returns_gradients_does_not_count_as_averaging(rank):
     assert model.weight.grad.item() == dist.get_world_size() + 1
 
 
+@pytest.mark.parametrize("fewest", [0, 2])
 @pytest.mark.parametrize("storage", ["fp32", "16bit"])
-def test_ranks_stay_equal_after_join(rank, storage):
+def test_ranks_stay_equal_after_join(rank, storage, fewest):
     model = nn.Linear(8, 8).to(apex_adapt.device())
     optimizer = optimizers.FusedAdam(model.parameters(), storage=storage)
     initialize(model, optimizer, opt_level="O2")
@@ -174,7 +175,7 @@ def test_ranks_stay_equal_after_join(rank, storage):
         optimizer.step()
 
     with net.join():
-        for index in range(2 + 2 * rank):
+        for index in range(4 if rank else fewest):
             step(torch.inf if index == 2 else 1.0)
     step()
     scale = torch.tensor([amp.get_loss_scale()], device=apex_adapt.device())
@@ -283,3 +284,51 @@ def test_zeros_in_place_of_used_gradients_still_move_an_idle_sharded_weight(rank
         return model.state_dict()
 
     torch.testing.assert_close(trained(parallel.DistributedFusedAdam), trained(torch.optim.AdamW))
+
+
+@pytest.mark.parametrize("wrapper", [DistributedDataParallel, parallel.Reducer])
+@pytest.mark.parametrize("has_optimizer", [True, False])
+def test_ranks_are_equal_in_every_bit_as_soon_as_they_are_wrapped(rank, has_optimizer, wrapper):
+    torch.manual_seed(rank)
+    model = nn.Linear(64, 64).to(apex_adapt.device())
+    model.bias.requires_grad_(False)
+    optimizer = optimizers.FusedAdam([model.weight]) if has_optimizer else None
+    initialize(model, optimizer, opt_level="O2")
+    _alive = wrapper(model)
+    assert_same_everywhere(dict(model.state_dict()))
+    amp.reset()
+    assert_same_everywhere(list(model.parameters()))
+
+
+@pytest.mark.parametrize("in_a_block", [True, False])
+def test_combine_ddp_averages_the_gradients_of_parameters_in_no_optimizer(rank, in_a_block):
+    model, whole = Net(rank), Whole()
+    optimizer = optimizers.FusedAdam(model.weights[:1].parameters())
+    initialize(model, optimizer, opt_level="O2", combine_ddp=True)
+    backward(model(seed(0, 0, rank), comes_and_goes(0, rank)), optimizer, delay_unscale=True)
+    loss = model(seed(0, 1, rank), comes_and_goes(0, rank))
+    backward(loss, optimizer) if in_a_block else loss.backward()
+    whole.backward(0, micros=2, idle=comes_and_goes)
+    ours, plain = ([weight.grad for weight in x.parameters()] for x in (model, whole.model))
+    torch.testing.assert_close(ours, plain, check_dtype=False)
+
+
+@pytest.mark.parametrize("owner", ["no optimizer", "another optimizer"])
+@pytest.mark.parametrize("opt_level", ["O1", "O2"])
+@pytest.mark.parametrize("scheme", ["torch", "apex"])
+def test_a_block_unscales_what_a_wrapper_brings_from_other_ranks_alone(
+    rank, scheme, opt_level, owner
+):
+    model, whole = Net(rank), Whole()
+    parts = [model.weights[:1], model.weights[1:2]][: 1 + (owner == "another optimizer")]
+    named, *_ = both = [optimizers.FusedAdam(part.parameters()) for part in parts]
+    initialize(model, both, opt_level=opt_level)
+    if scheme == "torch":
+        net = DistributedDataParallel(model, find_unused_parameters=True)
+    else:
+        net = parallel.DistributedDataParallel(model)
+    for micro in range(2):
+        backward(net(seed(0, micro, rank), comes_and_goes(0, rank)), named)
+    whole.backward(0, micros=2, idle=comes_and_goes)
+    ours, plain = ([weight.grad for weight in x.parameters()] for x in (model, whole.model))
+    torch.testing.assert_close(ours, plain, check_dtype=False)
