@@ -122,6 +122,8 @@ class CastOverrides(Overrides):
 
     def load(self, state: dict[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:
         """`assign=True` copies too, so that the optimizer and the masters keep their weights."""
+        if not prefix:  # An average of checkpoints needs no step and no forward pass.
+            _watched.look_for_writes()
         metadata = {**metadata, "assign_to_params_buffers": False}
         with _watched.unwatched(self._module()._parameters.values()):
             with _keeping_parameters():

@@ -199,9 +199,11 @@ OPTIMIZERS = {
 }
 
 
-def take_step(model, optimizer):
+def take_step(model, optimizer, before_step=lambda: None):
     optimizer.zero_grad()
-    backward(model(batch(0)[0]).square().mean(), optimizer)
+    with torch.enable_grad():
+        backward(model(batch(0)[0]).square().mean(), optimizer)
+    before_step()
     optimizer.step()
 
 
@@ -217,13 +219,20 @@ def test_it_follows_where_it_looks_like_the_lower_block_of_a_stack(holds, way, k
         take_step(student, optimizer)
     assert is_16_bit(teacher)
 
-    def after_a_step(update):
-        return lambda: (torch.enable_grad()(take_step)(student, optimizer), update())
-
-    average(teacher, student, way, after_a_step)
+    average(teacher, student, way, lambda update: lambda: take_step(student, optimizer, update))
     assert_follows(teacher)
     optimizer.load_state_dict(optimizer.state_dict())
     amp.reset()
+    assert_follows(teacher)
+
+
+@torch.no_grad()
+def test_an_average_of_checkpoints_follows_without_a_step_or_a_call():
+    teacher, student, _optimizer = prepared()
+    checkpoint = copy.deepcopy(student.state_dict())
+    for _ in range(STEPS):
+        student.load_state_dict(checkpoint)
+        UPDATES["foreach_lerp"](list(teacher.parameters()), list(student.parameters()))
     assert_follows(teacher)
 
 
