@@ -249,7 +249,7 @@ def test_a_constant_keeps_its_bits_in_checkpoints_conversions_and_after_reset():
     torch.save((model.state_dict(), model.row * 2), file)
     saved, doubled = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     assert_identical((saved["row"], doubled), (expected["row"], expected["row"] * 2))
-    assert {type(x) for x in model.state_dict().values()} == {torch.Tensor}
+    assert {type(x) for x in saved.values()} == {torch.Tensor}
     assert f"{model.scalar:.4f}" == "0.3000"
     model(torch.randn(4, 8))
 
