@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..dispatch._runtime import home_device
+from ..dispatch._runtime import home_device, runtime
 from ..dispatch._walk import attributes
 from ._flat import can_combine, packed_strides
 
@@ -124,6 +124,12 @@ def broadcast(tensors: Sequence[Tensor], group: Group = None, rank: int = 0) -> 
 def _broadcast(flat: Tensor, source: int, group: Group) -> None:
     """No collective library takes int16."""
     dist.broadcast(flat.view(torch.uint8) if flat.dtype is torch.int16 else flat, source, group)
+
+
+def share_of(ranks: int, weights: Sequence[Tensor]) -> Tensor:
+    """1 / ranks, where the op that scales these weights' gradients wants it."""
+    device = runtime().scalar_device("scale", home_device(weights))
+    return torch.full((), 1 / ranks, dtype=torch.float32, device=device)
 
 
 class UsedParameters:

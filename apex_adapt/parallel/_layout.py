@@ -8,8 +8,8 @@ from typing import Any, Iterable
 import torch
 from torch import Tensor
 
+from ..combine._flat import FlatBuffers
 from ..optimizers._storage import HALVES, Form, Storage
-from ..reduce._grad_buffer import flat_views
 from . import _sharded_state
 from ._sharded import ShardedOptimizer
 
@@ -60,12 +60,10 @@ class LaidOut(ShardedOptimizer):
         """`init_params`, and those of the parameters that share a dtype travel together."""
         self._init(params, True, dtype, grad_sync_dtype, param_sync_dtype)
 
-    @torch.no_grad()
     def init_param_buffer(self) -> None:
         """Makes the weights views of one flat buffer for each dtype."""
         weights = list(self.parameters())
-        for weight, view in zip(weights, flat_views(weights, [x.dtype for x in weights])):
-            weight.data = view.copy_(weight)
+        FlatBuffers(weights, range(len(weights))).move_in(weights)
 
     def grad_buffer_view(self, param: Tensor) -> Tensor:
         """Where to add a gradient of `param`, which the next sync, clip or step sends."""

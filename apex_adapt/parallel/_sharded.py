@@ -276,7 +276,7 @@ class ShardedOptimizer(FusedOptimizer):
             live = {row for row, w in enumerate(weights) if trainable[row] or id(w) in known}
             live.update(also_live)
             if old is not None and fits and live == old.live:
-                self._exchange.watch()
+                self._exchange.use(old)
             else:
                 self._lay_out(weights, live, old)
             self._trainable = trainable

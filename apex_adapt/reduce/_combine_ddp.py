@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..combine._flat import zero
-from ..combine._overlap import BackwardEnd, GradHooks, Schedule
+from ..combine._overlap import GradHooks, Schedule
 from ..combine._own_group import Turn
 from ..combine._ranks import (
     Group,
@@ -20,19 +20,21 @@ from ..combine._ranks import (
     into_buckets,
     require_dense,
     require_same,
+    share_of,
     talking,
 )
 from ..dispatch._column import ABSENT, Column
 from ..dispatch._router import Scale
-from ..dispatch._runtime import home_device, runtime
+from ..dispatch._runtime import home_device
 from ..dispatch._walk import attributes, survey
 from ..gradients._reader import slots_of
-from ..gradients._reducer import INTERRUPTED, Opening, Reducer, Sends
+from ..gradients._reducer import Opening
 from ..gradients._store import GradStore
 from ..gradients._views import GradViews
 from ..weights._master import weights_of
 from ..weights._weight import gradient_of
 from ._others import Cover
+from ._sender import Sender
 from ._torch_ddp import TorchDDP, broadcast_weights
 
 _SMALLEST, _LARGEST_BYTES = 1 << 20, 96 << 20  # of a bucket: elements, and bytes
@@ -43,8 +45,8 @@ AVERAGED_TWICE = (
     "Use only one of them."
 )
 
-_equal = WeakIdKeyDictionary()  # each weight that has been broadcast, to those that went with it
-_followed = WeakIdKeyDictionary()  # the weights that have been in an optimizer
+# Each weight that has been broadcast. Until it is in an optimizer, it has those that went with it.
+_equal = WeakIdKeyDictionary()
 
 
 def start_equal(params: list[Tensor]) -> None:
@@ -58,11 +60,10 @@ def start_equal(params: list[Tensor]) -> None:
 
 def forget_equal() -> None:
     _equal.clear()
-    _followed.clear()
 
 
 def _is_stray(weight: Tensor | None) -> bool:
-    return weight is not None and weight not in _followed
+    return weight is not None and bool(_equal.get(weight))
 
 
 class _Bucket(NamedTuple):
@@ -89,18 +90,21 @@ class _Plan(NamedTuple):
     used: UsedParameters
 
 
-class CombinedDDP(Reducer):
+class CombinedDDP(Sender):
     """One optimizer's all-reduces over `group`, in about `count` buckets per dtype."""
 
     def __init__(self, count: int, group: Group) -> None:
-        self._count, self._group, self._turn = count, group, Turn(group)
+        super().__init__(Turn(group))
+        self._count, self._group = count, group
         self._wrapped, self._cover = TorchDDP(), Cover()
         self._plan: _Plan | None = None
         self._packed: set[int] = set()  # rows whose gradient is in its view, ahead of its bucket
         self._works: list[Any] = []
-        self._overlaps = self._interrupted = False
-        self._block_sends: bool | None = None  # None outside a block
-        self._end = BackwardEnd(self._finish, self._turn)
+        self._companions: dict[int, list[weakref.ref[Tensor]]] = {}  # lists from `_equal`, by id
+
+    @property
+    def has_unsent(self) -> bool:  # type: ignore[override]
+        return self._is_held
 
     def replicas(self) -> list[Group]:
         return [self._group]
@@ -109,12 +113,11 @@ class CombinedDDP(Reducer):
         assert store.flat is not None
         self._weights, self._model_views = store.weights, store.flat.of_backward
         self._plan, self._hooks = None, GradHooks(self._weights, self._arrive)
-        _followed.update((weight, True) for weight in self._weights)
-        lists = {id(together): together for together in map(_equal.get, self._weights) if together}
-        self._others = [x for together in lists.values() for x in together if _is_stray(x())]
-        device = runtime().scalar_device("scale", home_device(self._weights))
-        share = 1 / dist.get_world_size(self._group)
-        self._share = torch.full((), share, dtype=torch.float32, device=device)
+        for weight in self._weights:
+            if together := _equal.get(weight):
+                self._companions[id(together)], _equal[weight] = together, None
+        self._others = [x for each in self._companions.values() for x in each if _is_stray(x())]
+        self._share = share_of(dist.get_world_size(self._group), self._weights)
 
     def prepare(self, store: GradStore) -> bool:
         self._wrapped.prepare(store)
@@ -125,42 +128,24 @@ class CombinedDDP(Reducer):
     def stand_down(self) -> None:
         self._hooks.remove()
 
-    def sends(self, wanted: bool) -> Sends:
-        return Sends.YES if wanted else Sends.NO
-
     def begin(self, opening: Opening) -> None:
-        self._block_sends = opening.sends
-        if opening.sends:
-            self._current_plan()
+        super().begin(opening)
+        if opening.sends and self._others:
             self._cover.begin(opening.loss, self._strays())
-            self._overlaps = opening.overlaps and self._count > 1
-            if self._overlaps:
-                self._turn.claim()
 
     def end(self, complete: bool) -> None:
-        sends, self._block_sends = self._block_sends, None
         self._cover.end()
-        self._turn.release()
-        if sends and complete:
-            self._finish()
-        elif sends:
-            self._abandon()
-            self.has_unsent = self._interrupted = True
-        else:
-            self.has_unsent = True  # Another rank may have gradients, even if this one has none.
-
-    def require_whole(self) -> None:
-        if self._interrupted:
-            raise RuntimeError(INTERRUPTED)
-
-    def flush(self) -> None:
-        self._finish()
+        super().end(complete)
 
     def discard(self) -> None:
         if self._overlaps or self._works:
             self._abandon()
         if self._interrupted:  # Otherwise zeros may be left, on some ranks only, for a step to use.
-            self.has_unsent = self._interrupted = False
+            self._is_held = self._interrupted = False
+
+    def _start(self, overlap: bool) -> None:
+        self._current_plan()
+        self._overlaps = overlap and self._count > 1
 
     def _finish(self) -> None:
         plan = self._plan if self._overlaps and self._plan else self._current_plan()
@@ -168,9 +153,8 @@ class CombinedDDP(Reducer):
             views.detach_unwritten()
         for index in plan.schedule.finish():
             self._send(plan.buckets[index])
-        used = plan.used([weight._grad is not None for weight, _ in plan.views], self._turn.group())
+        used = plan.used([weight._grad is not None for weight, _ in plan.views], self.turn.group())
         self._wait()
-        self._turn.end_round()
         for (weight, view), is_used in zip(plan.views, used):
             if is_used:
                 weight._grad = view
@@ -179,7 +163,6 @@ class CombinedDDP(Reducer):
             if (gradient := gradient_of(weight)) and not gradient.ledger.in_block:
                 gradient._settle(weight)
         average_grads(strays, self._group)
-        self.has_unsent = self._interrupted = False
 
     def _strays(self) -> list[Tensor]:
         """Trainable weights in no optimizer. A clip over the model would bring them in."""
@@ -195,7 +178,7 @@ class CombinedDDP(Reducer):
         self._wait()
 
     def _arrive(self, row: int) -> None:
-        self.has_unsent, plan = True, self._plan
+        self._is_held, plan = True, self._plan
         if self._block_sends is None:
             self._end.expect()
         if plan is None or not self._overlaps:
@@ -231,7 +214,7 @@ class CombinedDDP(Reducer):
                 weight._grad = view
         self._packed.difference_update(bucket.rows)
         zero(missing)
-        group = self._turn.group()
+        group = self.turn.group()
         with talking("gradients"):
             for span in bucket.spans:
                 self._works.append(dist.all_reduce(span, group=group, async_op=True))
@@ -263,7 +246,7 @@ class CombinedDDP(Reducer):
             buckets,
             [(weights[row], view) for row, view in views.items()],
             {row: view for row, view in views.items() if view.is_cpu and view.numel() >= _LARGE},
-            Schedule(weights, [x.rows for x in buckets], "ddp_replica_count=1", self._turn),
+            Schedule(weights, [x.rows for x in buckets], "ddp_replica_count=1", self.turn),
             UsedParameters(len(views), home_device(weights)),
         )
         return self._plan

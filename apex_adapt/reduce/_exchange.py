@@ -7,13 +7,14 @@ from typing import Callable
 
 from torch import Tensor
 
-from ..combine._overlap import BackwardEnd, GradHooks
+from ..combine._overlap import GradHooks
 from ..combine._own_group import count_other_collectives
-from ..gradients._reducer import INTERRUPTED, Opening, Reducer, Reduction, Sends
+from ..gradients._reducer import Reduction
 from ..gradients._rows import Rows
 from ..gradients._store import GradStore
 from ..weights._spent import SPENT
 from ..weights._weight import make_weight
+from ._sender import Sender
 from ._shards import Sharding, Shards
 from ._torch_ddp import wrappers_of
 
@@ -24,41 +25,31 @@ AWAY = (
 )
 
 
-class Exchange(Reducer):
-    """A round sends every bucket once. Backward starts and ends one, unless a block does.
-
-    Args:
-        pieces: brings `shards` up to date with the parameters, and returns this rank's pieces.
-    """
+class Exchange(Sender):
+    """`pieces` brings `shards` up to date with the parameters, and returns this rank's pieces."""
 
     is_apart = is_sharded = needs_weights = True
     shards: Shards
 
     def __init__(self, sharding: Sharding, pieces: Callable[[], list[list[Tensor]]]) -> None:
+        super().__init__(sharding.turn)
         self.sharding = sharding
-        self.syncs = True  # This is false under `no_sync`.
         self.is_greedy = False  # Unsent gradients then go to the buffer, if there is one.
-        self._block_sends: bool | None = None  # None outside a block
         self._others: int | None = None  # other code's collectives, at the round's first gradient
         self._store = GradStore([])
         self._stepped: set[int] = set()  # the ids of the weights that the running step updates
         self._pieces = weakref.WeakMethod(pieces)
-        self._end = BackwardEnd(self._send_all, sharding.turn)
-        self._running = self._overlaps = self._interrupted = self._looked_for_wrappers = False
-        self._is_held = False  # Another rank may have gradients, even if this one has none.
+        self._running = self._looked_for_wrappers = False
 
     def use(self, shards: Shards) -> None:
-        self.shards = shards
-        self.watch()
-
-    def watch(self) -> None:
-        self._hooks = GradHooks(self.shards.weights, self._arrive)
+        """It also hooks the weights that have become trainable."""
+        self.shards, self._hooks = shards, GradHooks(shards.weights, self._arrive)
 
     @property
     def has_unsent(self) -> bool:  # type: ignore[override]
         is_buffered = self.sharding.buffer.holds_any(self.sharding.everyone)  # a collective
-        is_refused = self._interrupted or bool(self._store.ledger.spent)  # by `require_whole`
-        return is_buffered or is_refused or self._is_held or self._store.any()
+        is_spent = bool(self._store.ledger.spent)  # `require_whole` refuses those.
+        return is_buffered or is_spent or self._is_held or self._store.any()
 
     def pieces(self) -> list[list[Tensor]]:
         pieces = self._pieces()
@@ -68,38 +59,12 @@ class Exchange(Reducer):
         former, self._store = self._store.ledger, store
         store.ledger.refusal, store.ledger.spent = former.refusal, former.spent
 
-    def sends(self, wanted: bool) -> Sends:
-        return Sends.YES if wanted and self.syncs else Sends.NO
-
-    def begin(self, opening: Opening) -> None:
-        self._block_sends = opening.sends and self.syncs
-        if self._block_sends:
-            self._start(opening.overlaps)
-            if self._overlaps:
-                self.sharding.turn.claim()
-
-    def end(self, complete: bool) -> None:
-        sends, self._block_sends = self._block_sends, None
-        self.sharding.turn.release()
-        if sends:
-            self._interrupted = not complete
-        if not complete:
-            self._abandon()
-        elif sends:
-            self._send_all()
-        else:
-            self._is_held = True
-
     def reduction(self, rows: Rows) -> Reduction:
         return Reduction([self.sharding.everyone], held_back=not self.syncs)
 
     def require_whole(self) -> None:
-        if self._interrupted:
-            raise RuntimeError(INTERRUPTED)
+        super().require_whole()
         self._require_cleared()
-
-    def flush(self) -> None:
-        self._send_all()
 
     def before_step(self) -> None:
         pairs = zip(self.shards.weights, self.shards.pieces)
@@ -123,17 +88,20 @@ class Exchange(Reducer):
 
     def _start(self, overlap: bool) -> None:
         self.pieces()
-        if not self._looked_for_wrappers:
-            _refuse_wrappers(self.shards.weights)
-            self._looked_for_wrappers = True
+        if not self._looked_for_wrappers and wrappers_of(self.shards.weights):
+            raise RuntimeError(
+                "a sharded optimizer takes the place of DistributedDataParallel, but the model is "
+                "wrapped in one. Use only one of them."
+            )
+        self._looked_for_wrappers = True
         self._store.ledger.refusal = AWAY
         self._running, self._overlaps = True, overlap and self.sharding.overlaps
         self._others = None
 
-    def _send_all(self) -> None:
+    def _finish(self) -> None:
         if not self._running:
             self._start(overlap=False)
-        self._running = self._is_held = False
+        self._running = False
         # A bucket waits for an earlier one's buffer. A rank that is late with that one may itself
         # be waiting in another collective, for this rank.
         if self._others not in (None, count_other_collectives(self.sharding.everyone)):
@@ -159,11 +127,3 @@ class Exchange(Reducer):
             if self._others is None:
                 self._others = count_other_collectives(self.sharding.everyone)
             self.shards.send(self.shards.schedule.arrive(row))
-
-
-def _refuse_wrappers(weights: list[Tensor]) -> None:
-    if wrappers_of(weights):
-        raise RuntimeError(
-            "a sharded optimizer takes the place of DistributedDataParallel, but the model is "
-            "wrapped in one. Use only one of them."
-        )

@@ -2,30 +2,15 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from typing import Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..combine._flat import packed_strides
+from ..combine._flat import FlatBuffers
 from ..combine._ranks import Group, talking
 from ..gradients._reader import drop_slots, slots_of
-
-
-def flat_views(likes: Sequence[Tensor], dtypes: Sequence[torch.dtype]) -> list[Tensor]:
-    """Zeros that are laid out as `likes` are, in one buffer for each device and dtype."""
-    sizes: dict[tuple[torch.device, torch.dtype], int] = defaultdict(int)
-    places = []
-    for like, dtype in zip(likes, dtypes):
-        places.append(((like.device, dtype), sizes[like.device, dtype]))
-        sizes[like.device, dtype] += like.numel()
-    flats = {kind: torch.zeros(size, device=kind[0], dtype=kind[1]) for kind, size in sizes.items()}
-    return [
-        flats[kind].as_strided(like.shape, packed_strides(like), offset)
-        for like, (kind, offset) in zip(likes, places)
-    ]
 
 
 class GradBuffer:
@@ -42,7 +27,8 @@ class GradBuffer:
         return weight in self._views
 
     def add(self, weights: Sequence[Tensor], dtypes: Sequence[torch.dtype]) -> None:
-        self._views.update(zip(weights, flat_views(weights, dtypes)))
+        buffers = FlatBuffers(weights, range(len(weights)), dtypes=dtypes)
+        self._views.update(zip(weights, buffers.views))
 
     def view(self, weight: Tensor) -> Tensor:
         return self._in_use.setdefault(weight, self._views[weight])

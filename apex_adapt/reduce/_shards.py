@@ -26,11 +26,12 @@ from ..combine._ranks import (
     into_buckets,
     require_dense,
     require_same,
+    share_of,
     talking,
 )
 from ..dispatch._column import ABSENT, Column
 from ..dispatch._router import Scale
-from ..dispatch._runtime import home_device, runtime
+from ..dispatch._runtime import home_device
 from ..dispatch.formats import count_groups
 from ..gradients._reader import any_slot, drop_slots, slots_of
 from . import _rounding
@@ -212,9 +213,8 @@ class Shards:
         self._in_flight: deque[_Transfer] = deque()
         self._buffers: dict[object, Tensor] = {}
         self._stages: dict[tuple[int, torch.dtype], _Stage] = {}
-        share = 1 / dist.get_world_size(sharding.everyone) if sharding.averages else 1.0
-        device = runtime().scalar_device("scale", home_device(weights))
-        self._share = torch.full((), share, dtype=torch.float32, device=device)
+        averaged = dist.get_world_size(sharding.everyone) if sharding.averages else 1
+        self._share = share_of(averaged, weights)
 
     def follow(self) -> bool:
         """Re-points the pieces at weights that have moved. False if they need another layout."""
@@ -238,7 +238,6 @@ class Shards:
         present = [row in self._used for row in self._places]
         used = self._used_anywhere(present, self.sharding.turn.group())
         self.wait()
-        self.sharding.turn.end_round()
         self.show_grads({id(self.weights[row]) for row in compress(self._places, used)})
         self._used.clear()
 

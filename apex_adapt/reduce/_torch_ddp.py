@@ -40,10 +40,9 @@ class _Known:
         self.version = 0
 
     def note(self, wrapper: DistributedDataParallel) -> None:
-        if wrapper not in self.wrappers:
-            self.wrappers.add(wrapper)
-            self.version += 1
-            even_out_after_join(wrapper)
+        self.wrappers.add(wrapper)
+        self.version += 1
+        even_out_after_join(wrapper)
 
     def around(self, weights: list[Tensor]) -> list[DistributedDataParallel]:
         ids = set(map(id, weights))
@@ -84,7 +83,7 @@ def wrappers_of(weights: Iterable[Tensor]) -> list[DistributedDataParallel]:
     gc.collect()  # A wrapper that the script has dropped lingers in a reference cycle.
     if not _known.around(listed):
         for found in gc.get_objects():
-            if issubclass(type(found), DistributedDataParallel):
+            if issubclass(type(found), DistributedDataParallel) and found not in _known.wrappers:
                 _known.note(found)
     return _known.around(listed)
 
