@@ -165,7 +165,7 @@ def average_grads(weights: Sequence[Tensor], group: Group = None) -> None:
         call_flat(grads, lambda flat: dist.all_reduce(flat.div_(ranks), group=group))
 
 
-def require_dense(grads: Sequence[Tensor]) -> None:
+def require_dense(grads: list[Tensor]) -> None:
     if any(attributes(grads, "is_sparse")):
         raise RuntimeError(
             "combine_ddp=True, Reducer and the sharded optimizers cannot average a sparse "
