@@ -66,6 +66,13 @@ def watch() -> None:
         _watched.watch(twin, partial(_follow, its_holders))
 
 
+def before_step(optimizer: Optimizer) -> None:
+    """Its own update is no average, even if the weight is frozen again by the time that shows."""
+    if _watched.any_trainable():
+        _watched.stop(x for x in _weights_in([optimizer]) if x.requires_grad)
+    _watched.look_for_writes()
+
+
 def note_outsider(optimizer: Optimizer) -> None:
     """A student need not be under amp."""
     if optimizer not in _outsiders:

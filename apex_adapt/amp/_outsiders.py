@@ -8,7 +8,6 @@ from torch.optim import Optimizer
 
 from .. import _torch
 from ..gradients import _inputs
-from ..weights._watched import look_for_writes
 from ..weights._weight import gradient_of
 from . import _followers, _optimizer
 from ._state import _amp_state
@@ -17,7 +16,7 @@ from ._state import _amp_state
 @_torch.disable_dynamo
 def before_step(optimizer: Optimizer, *_: Any) -> None:
     """One with a cast model's weights needs their masters, so it joins, as in `scale_loss`."""
-    look_for_writes()  # This hook comes before every optimizer's step.
+    _followers.before_step(optimizer)  # This hook comes before every optimizer's step.
     if "_amp_stash" in vars(optimizer) or _optimizer.is_part_of_another(optimizer):
         return
     params = [param for group in optimizer.param_groups for param in group["params"]]

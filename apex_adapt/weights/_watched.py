@@ -179,6 +179,10 @@ def is_watched(weight: Tensor) -> bool:
     return id(weight) in _watches
 
 
+def any_trainable() -> bool:
+    return any(getattr(x.weight(), "requires_grad", False) for x in list(_watches.values()))
+
+
 def stop(weights: Iterable[Tensor] | None = None) -> None:
     """Of these weights, or of all."""
     for key in list(_watches) if weights is None else map(id, weights):

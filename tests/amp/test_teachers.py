@@ -306,6 +306,16 @@ def test_a_single_write_leaves_a_frozen_block_16_bit(write, dtype, kind, tmp_pat
     assert model[0].weight.tolist() == [[1] * 6] * 6
 
 
+@pytest.mark.parametrize("opt_level", ["O2", "O3"])
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_a_block_that_is_frozen_between_its_steps_stays_16_bit(kind, opt_level):
+    model, optimizer = partly_frozen(kind=kind, opt_level=opt_level, half_dtype=torch.bfloat16)
+    for _ in range(3):
+        take_step(model.requires_grad_(True), optimizer)
+        model.requires_grad_(False)(batch(0)[0])
+    assert {weight.dtype for weight in model.parameters()} == {torch.bfloat16}
+
+
 def test_a_frozen_block_costs_no_python_call():
     def calls_in(model):
         x, calls = batch(0)[0].half(), []
