@@ -181,7 +181,9 @@ class Gradients:
 
     def prepare_block(self) -> None:
         """It may refuse the block."""
-        self._refresh_and_check()
+        self.refresh()
+        if self._open or self._has_unknown_scale or widened:
+            self._require_true_grads()
         if self.reducer.prepare(self.store):
             self._remake_stores()
 
@@ -457,13 +459,6 @@ class Gradients:
         self.is_stepped, self._is_averaged, self._is_checked = True, False, False
         self.has_plain_part = self._in_plain_pass = False
 
-    def _refresh_and_check(self) -> None:
-        self.refresh()
-        if self._open or self._has_unknown_scale:
-            self._require_known_scale()
-        if widened:
-            require_unwritten_originals()
-
     def _take_weights_back(self) -> None:
         """An offloaded or sharded optimizer takes a gradient only if it had the weight last."""
         if not any(each.is_in_block for each in (self, *self._sharers)):
@@ -473,7 +468,9 @@ class Gradients:
 
     def _catch_up(self) -> None:
         """Sends what is unsent, and looks for inf in what no block has seen."""
-        self._refresh_and_check()
+        self.refresh()
+        if self._open or self._has_unknown_scale or widened:
+            self._require_true_grads()
         if self._sharers or self.own is not self.store:
             self._take_weights_back()
         if self.reducer.has_unsent:
@@ -506,13 +503,15 @@ class Gradients:
             parts = self._stats(counted, order, factor)
         return _split_model.join(join(parts, order) if join else parts, order, self.store.weights)
 
-    def _require_known_scale(self) -> None:
+    def _require_true_grads(self) -> None:
         if self._open:
             raise RuntimeError(_IN_BLOCK)
-        grads = [grad for grad in self.store.read()[0].tensors if grad is not ABSENT]
-        if (self.reducer.is_sharded and self.own.any()) or not all_zero(grads):
-            raise RuntimeError(_UNKNOWN_SCALE)
-        self.zero(set_to_none=False)
+        if self._has_unknown_scale:
+            grads = [grad for grad in self.store.read()[0].tensors if grad is not ABSENT]
+            if (self.reducer.is_sharded and self.own.any()) or not all_zero(grads):
+                raise RuntimeError(_UNKNOWN_SCALE)
+            self.zero(set_to_none=False)
+        require_unwritten_originals()
 
     def _combined(self) -> Combined | None:
         self.refresh()

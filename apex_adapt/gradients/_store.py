@@ -23,7 +23,7 @@ from ..dispatch._router import GradStats, Scale
 from ..weights._weight import Ledger, gradient_of
 from ._averaged import Averaged
 from ._narrow_sums import NarrowSums
-from ._reader import SLOT, GradReader, zero_grads
+from ._reader import SLOT, GradReader, any_slot, slots_of, zero_grads
 from ._views import CombineOptions, FlatGrads
 
 
@@ -104,7 +104,7 @@ class GradStore:
 
     def first_grad(self) -> Tensor | None:
         deferred = self.ledger.deferred
-        grads = deferred.tensors if deferred else _walk.attributes(self.sums.holders, SLOT, ABSENT)
+        grads = deferred.tensors if deferred else slots_of(self.sums.holders)
         return next((grad for grad in grads if grad is not ABSENT), None)
 
     # A backward pass.
@@ -318,8 +318,8 @@ class GradStore:
             elif found_inf is not None:
                 self._stats(grads, torch.inf, None, found_inf)
             return
-        sums = _walk.attributes(self.sums.holders, SLOT, ABSENT)
-        adds = _walk.any_attribute(self._wide_records, SLOT)
+        sums = slots_of(self.sums.holders)
+        adds = any_slot(self._wide_records)
         if grads.survey.has_opaque or (adds and any(_walk.attributes(sums, "is_sparse"))):
             grads = self._add_sparse(grads, sums, factor, found_inf)
         views = self.flat.sums.fit(grads) if self.flat else None
