@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..dispatch._walk import has_plain_storage
+from ..optimizers._engine import is_sharded
 from ..optimizers._storage import HALVES
 from ..weights import _watched
 from ..weights._master import InOptimizer, master_of, separate_of, weights_of
@@ -29,7 +30,7 @@ from ._state import _amp_state
 from ._state_dict import narrowed
 from ._swap import move_state
 
-_outsiders: WeakSet[Optimizer] = WeakSet()  # the optimizers that have stepped without amp
+_stepped: WeakSet[Optimizer] = WeakSet()  # with amp or without
 
 
 def find(
@@ -51,7 +52,7 @@ def find(
 
 def watch() -> None:
     """Watches each untrained 16-bit weight of a cast model that has a trained weight's shape."""
-    optimized = _weights_in([*_amps_optimizers(), *_outsiders])
+    optimized = _weights_in([*_amps_optimizers(), *_stepped])
     trained = [x for x in optimized if x.requires_grad and not nn.parameter.is_lazy(x)]
     shapes, ids = {x.shape for x in trained}, set(map(id, trained))
     _watched.stop(trained)
@@ -67,21 +68,19 @@ def watch() -> None:
 
 
 def before_step(optimizer: Optimizer) -> None:
-    """Its own update is no average, even if the weight is frozen again by the time that shows."""
-    if _watched.any_trainable():
+    """A student need not be under amp, and its teacher may be frozen only after `initialize`."""
+    if optimizer not in _stepped:
+        _stepped.add(optimizer)
+        has_frozen = not all(x.requires_grad for x in _weights_in([optimizer]))
+        if (has_frozen and not is_sharded(optimizer)) or optimizer not in _amps_optimizers():
+            watch()
+    if _watched.any_trainable():  # The step is no average, though it may show only after a freeze.
         _watched.stop(x for x in _weights_in([optimizer]) if x.requires_grad)
     _watched.look_for_writes()
 
 
-def note_outsider(optimizer: Optimizer) -> None:
-    """A student need not be under amp."""
-    if optimizer not in _outsiders:
-        _outsiders.add(optimizer)
-        watch()
-
-
-def forget_outsiders() -> None:
-    _outsiders.clear()
+def forget_steps() -> None:
+    _stepped.clear()
 
 
 def _follow(holders: WeakSet[nn.Module], weight: Tensor) -> None:

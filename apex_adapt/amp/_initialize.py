@@ -191,7 +191,7 @@ def reset() -> None:
         _ddp.rebuild(wrapper)
     _arrivals.stop_listening()
     forget_equal()
-    _followers.forget_outsiders()
+    _followers.forget_steps()
     _functions.forget_registered()
     if _amp_state.replaced_runtime:
         activate(_amp_state.replaced_runtime[0])

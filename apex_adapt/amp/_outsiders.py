@@ -20,7 +20,6 @@ def before_step(optimizer: Optimizer, *_: Any) -> None:
     if "_amp_stash" in vars(optimizer) or _optimizer.is_part_of_another(optimizer):
         return
     params = [param for group in optimizer.param_groups for param in group["params"]]
-    _followers.note_outsider(optimizer)
     _inputs.make_parameters(params)
     if any(x and x.dtype for x in map(gradient_of, params)):
         _optimizer.join(optimizer, _amp_state.setups[0])

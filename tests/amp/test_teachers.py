@@ -226,6 +226,20 @@ def test_it_follows_where_it_looks_like_the_lower_block_of_a_stack(holds, way, k
     assert_follows(teacher)
 
 
+@pytest.mark.parametrize("kind", ["stock", "fused"])
+@pytest.mark.parametrize("way", ["assign", "lerp", "foreach"])
+def test_it_may_be_frozen_after_initialize(way, kind):
+    teacher, student = both = nn.ModuleList(pair(frozen=False))
+    _, optimizer = initialize(both, OPTIMIZERS[kind](both.parameters()), **HALF)
+    teacher.requires_grad_(False)
+    take_step(student, optimizer)
+    average(teacher, student, way, lambda update: lambda: take_step(student, optimizer, update))
+    assert_follows(teacher)
+    optimizer.load_state_dict(optimizer.state_dict())
+    amp.reset()
+    assert_follows(teacher)
+
+
 @torch.no_grad()
 def test_an_average_of_checkpoints_follows_without_a_step_or_a_call():
     teacher, student, _optimizer = prepared()
