@@ -168,10 +168,12 @@ class Block:
 
     def _close_strays(self, found_inf: Tensor | None) -> None:
         inv_scale: Any = None if self._scaler.is_one else self._scaler.inv_scale
+        if found_inf is not None and has_peers():
+            # The other ranks may know nothing of these gradients, and all must take the same steps.
+            found_inf = found_inf.clone()
         for store in self._strays:
             store.end_backward()
-            # The other ranks may know nothing of these gradients, and all must take the same steps.
-            store.close(inv_scale, None if has_peers() else found_inf, defers=False, hides=False)
+            store.close(inv_scale, found_inf, defers=False, hides=False)
         if found_inf is not None and inv_scale is not None:
             for store in self._strays:
                 store.wipe(found_inf)

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from .. import _torch
 from ..combine._overlap import BackwardEnd, GradHooks
-from ..combine._own_group import own_group
 from ..combine._ranks import call_flat, into_buckets, talking
 from ..dispatch import _split_model
 from ..dispatch._column import ABSENT
@@ -143,7 +142,8 @@ class Stepper(Reducer):
     def __init__(self, handle: StepInBackward, replaced: Reducer) -> None:
         self._handle, self.replaced = handle, replaced
         self._groups = replaced.replicas() if isinstance(replaced, CombinedDDP) else []
-        self._end = BackwardEnd(self._finish)
+        self._turn = replaced.turn if isinstance(replaced, CombinedDDP) else None
+        self._end = BackwardEnd(self._finish, self._turn)
         self._opening: Opening | None = None  # of the open block
         self._is_checked = self._is_running = self.has_stepped = False
         self._norm: Tensor | None = None
@@ -171,11 +171,15 @@ class Stepper(Reducer):
         self._opening = opening
         if opening.is_named:
             self._start()
+            if self._turn:
+                self._turn.claim()
             if self._found_inf is not None:
                 self._found_inf += (~opening.loss.detach().isfinite().all()).to(self._found_inf)
                 share_flag(self._found_inf, self._groups)
 
     def end(self, complete: bool) -> None:
+        if self._turn:
+            self._turn.release()
         try:
             if self._is_running and complete:
                 self._finish()
@@ -277,12 +281,12 @@ class Stepper(Reducer):
             )
         self._waiting[row] = None
         self._waiting_bytes += weights[row].nbytes
-        if not self._groups:
+        if not self._turn:
             if self._waiting_bytes >= self._handle.bucket_bytes:
                 self._step(list(self._waiting))
             return
         for rows in self._fixed[len(self._done) :]:
-            if not all(map(self._waiting.__contains__, rows)):
+            if not self._turn.is_mine or not all(map(self._waiting.__contains__, rows)):
                 break
             self._step(rows)
 
@@ -302,6 +306,8 @@ class Stepper(Reducer):
         left = [row for row, weight in enumerate(weights) if weight._grad is not None]
         for rows in self._fixed[len(self._done) :] if self._groups else [left] if left else []:
             self._step(rows)
+        if self._turn:
+            self._turn.end_round()
         if self._found_inf is not None and self._opening is not None:
             self._opening.scaler.found_inf.add_(self._found_inf).clamp_(max=1)
         elif self._found_inf is not None:
@@ -335,7 +341,8 @@ class Stepper(Reducer):
 
     def _average(self, rows: tuple[int, ...], bucket: _Bucket) -> None:
         """A rank that lacks a gradient sends zeros, and learns whether any other rank has one."""
-        weights, group = [self._store.weights[row] for row in rows], own_group(self._groups[0])
+        assert self._turn is not None
+        weights, group = [self._store.weights[row] for row in rows], self._turn.group()
         present = [weight._grad is not None for weight in weights]
         for weight in weights:
             if weight._grad is None:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 import apex_adapt
-from apex_adapt import amp, parallel
+from apex_adapt import amp, optimizers, parallel
 from tests.parallel.training import (
     Chain,
     Net,
@@ -123,6 +123,18 @@ def test_a_model_that_a_pass_does_not_reach_leaves_another_its_overlap(rank):
         chain(first).backward()
         optimizer.step(), optimizer.zero_grad()
     assert gone == [False, False, False, True, True, True]  # The third pass shows their order.
+
+
+def test_two_optimizers_that_step_in_backward_send_in_one_order(rank):
+    first, second = chains = Chain(2, 16), Chain(2, 16)
+    both = [optimizers.FusedSGD(chain.parameters(), lr=1) for chain in chains]
+    initialize(list(chains), both, opt_level="O0", combine_ddp=True)
+    for optimizer in both:
+        optimizer.step_in_backward(bucket_cap_mb=0)
+    backward(first(start(1)) + (second(start(16)) if rank else 16 * second.layers[0][0]), both)
+    for optimizer in both:
+        optimizer.step()
+    assert [[x[0].item() for x in chain.layers] for chain in chains] == [[0, 0], [-15, -7]]
 
 
 def test_two_sharded_optimizers_in_one_backward_send_in_one_order(rank):

@@ -332,3 +332,17 @@ def test_a_block_unscales_what_a_wrapper_brings_from_other_ranks_alone(
     whole.backward(0, micros=2, idle=comes_and_goes)
     ours, plain = ([weight.grad for weight in x.parameters()] for x in (model, whole.model))
     torch.testing.assert_close(ours, plain, check_dtype=False)
+
+
+@pytest.mark.parametrize("scheme", ["torch", "combine_ddp"])
+def test_a_nan_in_a_parameter_of_no_optimizer_does_not_reach_the_weights(rank, scheme):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)).to(apex_adapt.device())
+    optimizer = optimizers.FusedSGD(model[1].parameters(), lr=1)
+    initialize(model, optimizer, opt_level="O2", combine_ddp=scheme == "combine_ddp")
+    net = DistributedDataParallel(model) if scheme == "torch" else model
+    model[0].weight.register_hook(lambda grad: grad * torch.nan)
+    backward(net(torch.randn(8).to(apex_adapt.device())).mean(), optimizer)
+    nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+    optimizer.step()
+    assert all(weight.isfinite().all() for weight in model.parameters())
+    assert_same_everywhere(dict(model.state_dict()))
