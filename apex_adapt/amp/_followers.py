@@ -15,13 +15,15 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..dispatch._walk import has_plain_storage
 from ..optimizers._engine import is_sharded
+from ..optimizers._state import MASTERS
 from ..optimizers._storage import HALVES
 from ..weights import _watched
-from ..weights._master import InOptimizer, master_of, separate_of, weights_of
-from ..weights._weight import Weight
+from ..weights._master import InOptimizer, Separate, master_of, weights_of
+from ..weights._weight import Weight, may_have_grad
 from . import _model
 from ._admission import keeps_masters
 from ._calls import Cast, calls_of
@@ -31,6 +33,7 @@ from ._state_dict import narrowed
 from ._swap import move_state
 
 _stepped: WeakSet[Optimizer] = WeakSet()  # with amp or without
+_idle = WeakIdKeyDictionary()  # their 16-bit weights that no step has yet found a gradient of
 
 
 def find(
@@ -53,7 +56,7 @@ def find(
 def watch() -> None:
     """Watches each untrained 16-bit weight of a cast model that has a trained weight's shape."""
     optimized = _weights_in([*_amps_optimizers(), *_stepped])
-    trained = [x for x in optimized if x.requires_grad and not nn.parameter.is_lazy(x)]
+    trained = [x for x in optimized if _is_trained(x) and not nn.parameter.is_lazy(x)]
     shapes, ids = {x.shape for x in trained}, set(map(id, trained))
     _watched.stop(trained)
     models = [model for setup in _amp_state.setups for model in setup.models] if trained else []
@@ -67,20 +70,31 @@ def watch() -> None:
         _watched.watch(twin, partial(_follow, its_holders))
 
 
-def before_step(optimizer: Optimizer) -> None:
-    """A student need not be under amp, and its teacher may be frozen only after `initialize`."""
+def before_step(optimizer: Optimizer, has_closure: bool) -> None:
+    """Only a step shows what is trained: a student may be outside amp, and a teacher trainable."""
+
+    def is_stepped(weight: Tensor) -> bool:
+        return may_have_grad(weight) or (has_closure and weight.requires_grad)
+
     if optimizer not in _stepped:
         _stepped.add(optimizer)
-        has_frozen = not all(x.requires_grad for x in _weights_in([optimizer]))
-        if (has_frozen and not is_sharded(optimizer)) or optimizer not in _amps_optimizers():
+        weights = [] if is_sharded(optimizer) else _weights_in([optimizer])
+        has_grads = any(map(is_stepped, weights))  # A step without any shows nothing.
+        idle = [x for x in weights if has_grads and x.dtype in HALVES and not is_stepped(x)]
+        _idle.update((weight, True) for weight in idle)
+        if idle or optimizer not in _amps_optimizers():
             watch()
-    if _watched.any_trainable():  # The step is no average, though it may show only after a freeze.
-        _watched.stop(x for x in _weights_in([optimizer]) if x.requires_grad)
-    _watched.look_for_writes()
+    if _watched.watches:
+        if stepped := set(map(id, filter(is_stepped, _watched.weights()))):
+            for weight in [x for x in _weights_in([optimizer]) if id(x) in stepped]:
+                _idle.pop(weight, None)
+                _watched.stop([weight])
+        _watched.look_for_writes()
 
 
 def forget_steps() -> None:
     _stepped.clear()
+    _idle.clear()
 
 
 def _follow(holders: WeakSet[nn.Module], weight: Tensor) -> None:
@@ -88,21 +102,28 @@ def _follow(holders: WeakSet[nn.Module], weight: Tensor) -> None:
     optimizers = _amps_optimizers()
     if not _may_watch(weight):
         return
-    if weight.requires_grad and id(weight) in map(id, _weights_in(optimizers)):
+    if _is_trained(weight) and id(weight) in map(id, _weights_in(optimizers)):
         return
-    master = separate_of(weight)
+    master = master_of(weight)
     _model.follow_from_now(weight, holders, any(map(keeps_masters, optimizers)))
-    if master is not None:  # An optimizer holds one even for a frozen weight.
-        for optimizer in optimizers:
+    for optimizer in optimizers:  # One holds a master even for a frozen weight.
+        if isinstance(master, InOptimizer):
+            for name in MASTERS:
+                optimizer.state.get(weight, {}).pop(name, None)
+        elif isinstance(master, Separate):
             for params in (group["params"] for group in optimizer.param_groups):
                 params[:] = [weight if x is master.param else x for x in params]
             move_state(optimizer, master.param, weight)
 
 
+def _is_trained(weight: Tensor) -> bool:
+    """Of a weight in an optimizer."""
+    return may_have_grad(weight) or (weight.requires_grad and weight not in _idle)
+
+
 def _may_watch(weight: Tensor) -> bool:
-    if not (_is_plain(weight) or type(weight) is Weight) or weight.dtype not in HALVES:
-        return False
-    return has_plain_storage(weight) and not isinstance(master_of(weight), InOptimizer)
+    is_plain = _is_plain(weight) or type(weight) is Weight
+    return is_plain and weight.dtype in HALVES and has_plain_storage(weight)
 
 
 def _amps_optimizers() -> list[Optimizer]:

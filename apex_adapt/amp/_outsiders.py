@@ -14,9 +14,10 @@ from ._state import _amp_state
 
 
 @_torch.disable_dynamo
-def before_step(optimizer: Optimizer, *_: Any) -> None:
+def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     """One with a cast model's weights needs their masters, so it joins, as in `scale_loss`."""
-    _followers.before_step(optimizer)  # This hook comes before every optimizer's step.
+    # This hook comes before every optimizer's step. `args` begins with the optimizer.
+    _followers.before_step(optimizer, any(map(callable, (*args[1:], *kwargs.values()))))
     if "_amp_stash" in vars(optimizer) or _optimizer.is_part_of_another(optimizer):
         return
     params = [param for group in optimizer.param_groups for param in group["params"]]

@@ -23,7 +23,7 @@ from ._weight import _as_plain, _weight_class, gradient_of, make_weight
 
 _Call = Callable[..., Any]
 
-_watches: dict[int, _Watch] = {}  # by the weight's id
+watches: dict[int, _Watch] = {}  # by the weight's id
 
 _GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
@@ -45,7 +45,7 @@ class _Watch:
     """
 
     def __init__(self, weight: Tensor, listener: Callable[[Tensor], None]) -> None:
-        self.weight: Any = weakref.ref(weight, partial(_watches.pop, id(weight)))
+        self.weight: Any = weakref.ref(weight, partial(watches.pop, id(weight)))
         self.listener, self.spare, self.is_paused = listener, weight.numel(), False
         self.views: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.converted: Callable[[], Tensor | None] = lambda: None
@@ -68,7 +68,7 @@ class _Watch:
     def tell(self) -> None:
         """The views of the weight go with it, if the listener gives it other memory."""
         weight = self.weight()
-        if self.is_paused or _watches.get(id(weight)) is not self:
+        if self.is_paused or watches.get(id(weight)) is not self:
             return
         old, views = _GET_DATA(weight), list(self.views.values())
         if weight._use_count() > 1:  # A view of the weight itself, such as `weight[0]`, is plain.
@@ -170,23 +170,23 @@ CLASSES = WatchedWeight, _weight_class(WatchedWeight), WatchedView
 def watch(weight: Tensor, listener: Callable[[Tensor], None]) -> None:
     """`listener` gets the weight, which is then no longer watched, and may give it other memory."""
     if not is_watched(weight):
-        _watches[id(weight)] = _Watch(weight, listener)
+        watches[id(weight)] = _Watch(weight, listener)
         _set_class(weight, WatchedWeight)
-    _watches[id(weight)].listener = listener
+    watches[id(weight)].listener = listener
 
 
 def is_watched(weight: Tensor) -> bool:
-    return id(weight) in _watches
+    return id(weight) in watches
 
 
-def any_trainable() -> bool:
-    return any(getattr(x.weight(), "requires_grad", False) for x in list(_watches.values()))
+def weights() -> list[Tensor]:
+    return [weight for x in list(watches.values()) if (weight := x.weight()) is not None]
 
 
 def stop(weights: Iterable[Tensor] | None = None) -> None:
     """Of these weights, or of all."""
-    for key in list(_watches) if weights is None else map(id, weights):
-        if watch := _watches.pop(key, None):
+    for key in list(watches) if weights is None else map(id, weights):
+        if watch := watches.pop(key, None):
             _set_class(watch.weight(), nn.Parameter)
             for view in list(watch.views.values()):
                 del view._watch, view._has_version
@@ -197,7 +197,7 @@ def look_for_writes() -> None:
     """For those that no weight has seen. Each was rounded, and the next one need not be."""
     if torch.compiler.is_compiling():
         return
-    for watch in list(_watches.values()):
+    for watch in list(watches.values()):
         weight, traced = watch.weight(), watch.traced
         if watch.counter._version != watch.version or (traced and traced[0]._version != traced[1]):
             watch.tell()
@@ -209,20 +209,20 @@ def look_for_writes() -> None:
 @contextmanager
 def unwatched(tensors: Iterable[Any]) -> Iterator[None]:
     """For a load, a conversion or the rounding of a master, which is no update."""
-    watches = list(filter(None, map(_watches.get, map(id, tensors)))) if _watches else []
-    before = [(x.is_paused, x.counter._version - x.version) for x in watches]
+    paused = list(filter(None, map(watches.get, map(id, tensors)))) if watches else []
+    before = [(x.is_paused, x.counter._version - x.version) for x in paused]
     try:
-        for watch in watches:
+        for watch in paused:
             watch.is_paused = True
         yield
     finally:
-        for watch, (was_paused, unseen) in zip(watches, before):
+        for watch, (was_paused, unseen) in zip(paused, before):
             watch.is_paused, watch.version = was_paused, watch.counter._version - unseen
 
 
 def forget_writes(weight: Tensor) -> None:
     """It has been loaded anew."""
-    if watch := _watches.get(id(weight)):
+    if watch := watches.get(id(weight)):
         watch.spare = weight.numel()
 
 
@@ -239,13 +239,13 @@ def _is_transforming() -> bool:
 def _view_of(weight: Tensor, alias: Tensor, has_version: bool) -> Tensor:
     """The compiler's dispatch modes read `.data`, and refuse a class that they do not know."""
     is_below_dispatch = _torch.is_key_excluded(_torch.DispatchKey.PythonTLSSnapshot)
-    watch = _watches.get(id(weight)) if type(alias) is Tensor and not is_below_dispatch else None
+    watch = watches.get(id(weight)) if type(alias) is Tensor and not is_below_dispatch else None
     return alias if watch is None else watch.view(alias, has_version)
 
 
 def _watch_of(tensor: Any) -> _Watch | None:
     """A view is none of its weight's once that has been assigned other memory."""
-    watch = tensor._watch if type(tensor) is WatchedView else _watches.get(id(tensor))
+    watch = tensor._watch if type(tensor) is WatchedView else watches.get(id(tensor))
     weight = None if watch is None else watch.weight()
     is_live = weight is not None and (weight is tensor or _torch.is_alias_of(tensor, weight))
     return watch if is_live else None

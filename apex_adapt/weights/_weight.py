@@ -269,6 +269,18 @@ def gradient_of(weight: Tensor) -> Gradient | None:
     return _gradients.get(id(weight))
 
 
+def may_have_grad(weight: Tensor) -> bool:
+    """Unlike a read of `.grad`, it unscales nothing. Gradients that are away count as there."""
+    gradient = _gradients.get(id(weight))
+    if gradient is None or weight._grad is not None:
+        return weight._grad is not None
+    ledger = gradient.ledger
+    if ledger.refusal or ledger.twins:
+        return weight.requires_grad
+    unread = ABSENT if ledger.deferred is None else ledger.deferred.tensors[ledger.rows[id(weight)]]
+    return gradient._grad is not None or unread is not ABSENT
+
+
 def make_weight(param: Tensor) -> Gradient:
     """Turns `param` into a `Weight`, in place."""
     gradient = _gradients.get(id(param)) or _gradients.setdefault(id(param), Gradient(param))

@@ -226,18 +226,65 @@ def test_it_follows_where_it_looks_like_the_lower_block_of_a_stack(holds, way, k
     assert_follows(teacher)
 
 
-@pytest.mark.parametrize("kind", ["stock", "fused"])
+@pytest.mark.parametrize("kind", OPTIMIZERS)
 @pytest.mark.parametrize("way", ["assign", "lerp", "foreach"])
-def test_it_may_be_frozen_after_initialize(way, kind):
+@pytest.mark.parametrize("is_frozen", [True, False])
+def test_it_may_be_trainable_in_the_optimizer_if_it_gets_no_gradient(is_frozen, way, kind):
     teacher, student = both = nn.ModuleList(pair(frozen=False))
     _, optimizer = initialize(both, OPTIMIZERS[kind](both.parameters()), **HALF)
-    teacher.requires_grad_(False)
+    teacher.requires_grad_(not is_frozen)
     take_step(student, optimizer)
     average(teacher, student, way, lambda update: lambda: take_step(student, optimizer, update))
     assert_follows(teacher)
     optimizer.load_state_dict(optimizer.state_dict())
     amp.reset()
     assert_follows(teacher)
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+@pytest.mark.parametrize("has_closure", [True, False])
+def test_a_weight_whose_first_gradient_comes_late_stays_16_bit(has_closure, kind):
+    late, early = both = nn.ModuleList(pair(frozen=False))
+    _, optimizer = initialize(both, OPTIMIZERS[kind](both.parameters()), **HALF)
+
+    def closure():
+        optimizer.zero_grad()
+        backward(model(batch(0)[0]).square().mean(), optimizer)
+
+    for model in (early, early, late, late, early):  # noqa: B007
+        optimizer.step(closure) if has_closure else take_step(model, optimizer)
+    assert is_16_bit(both)
+
+
+@pytest.mark.parametrize("storage", ["fp32", "16bit", "8bit"])
+def test_a_weight_that_was_averaged_while_idle_trains_on_with_its_state(storage):
+    def trained(kind, **options):
+        idle, busy = both = nn.ModuleList(pair(frozen=False))
+        optimizer = kind(both.parameters(), lr=0.01, momentum=0.9, **options)
+        initialize(both, optimizer, **HALF, enabled=bool(options))
+        take_step(idle, optimizer)
+        saved = copy.deepcopy(optimizer.state_dict())
+        optimizer = kind(both.parameters(), lr=0.01, momentum=0.9, **options)
+        initialize(both, optimizer, **HALF, enabled=bool(options))
+        optimizer.load_state_dict(saved)
+        take_step(busy, optimizer)
+        for weight in idle.parameters():
+            weight.data.mul_(0.999)
+        before = copy.deepcopy(idle.state_dict())
+        take_step(idle, optimizer)
+        return torch.cat([(x - before[name]).flatten() for name, x in idle.state_dict().items()])
+
+    expected, actual = trained(torch.optim.SGD), trained(optimizers.FusedSGD, storage=storage)
+    assert (actual - expected).norm() < 0.1 * expected.norm()
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_a_step_on_a_frozen_weights_gradient_is_no_average(kind):
+    both = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6))
+    _, optimizer = initialize(both, OPTIMIZERS[kind](both.parameters()), **HALF)
+    take_step(both, optimizer, lambda: both[0].requires_grad_(False))
+    optimizer.step()
+    assert is_16_bit(both)
 
 
 @torch.no_grad()
