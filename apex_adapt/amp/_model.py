@@ -157,7 +157,8 @@ def _put_on_cast(model: nn.Module, module: nn.Module) -> bool:
     """Returns whether `module` holds a wide tensor. A batch norm's do not reach its result."""
     holds_wide = any([_put_on_cast(model, child) for child in module.children()])  # noqa: C419
     if not isinstance(module, _torch.BatchNorm):
-        holds_wide |= has_wide(tensor for _, tensor in own_tensors(module))
+        attributes = [x for x in vars(module).values() if isinstance(x, Tensor)]
+        holds_wide |= has_wide([*attributes, *(tensor for _, tensor in own_tensors(module))])
     is_root = module is model
     is_idle, rounds = not (is_root or holds_wide), _copies.is_follower_layer(module)
     _calls.put_on(module, _calls.Cast(id(model), is_root, is_idle, holds_wide, is_copy=rounds))

@@ -68,6 +68,14 @@ class Overrides:
         self._original("_save_to_state_dict")(state, prefix, keep_vars)
         rewrite_entries(self._module(), state, prefix, widen=isinstance(self, CastOverrides))
 
+    def load(self, *args: Any, **kwargs: Any) -> None:
+        with _keeping_parameters():
+            self._original("_load_from_state_dict")(*args, **kwargs)
+
+    def apply(self, *args: Any, **kwargs: Any) -> Any:
+        with _keeping_parameters():
+            return self._original("_apply")(*args, **kwargs)
+
     def state(self) -> Any:
         state = self._original("__getstate__")()
         if isinstance(state, dict):
@@ -91,7 +99,12 @@ class Overrides:
         return type(self), (None,)
 
     def _methods(self) -> dict[str, Callable[..., Any]]:
-        return {"_save_to_state_dict": self.save, "__getstate__": self.state}
+        return {
+            "_save_to_state_dict": self.save,
+            "_load_from_state_dict": self.load,
+            "_apply": self.apply,
+            "__getstate__": self.state,
+        }
 
     def _original(self, name: str) -> Callable[..., Any]:
         module = self._module()
@@ -163,9 +176,6 @@ class CastOverrides(Overrides):
             equip = _Rebuilt(_equip_copy, module, self.keeps_fp32, [], *_to_copy(module))
             state["_amp_copied"] = equip, state.get("_amp_copied")
         return state
-
-    def _methods(self) -> dict[str, Callable[..., Any]]:
-        return {**super()._methods(), "_load_from_state_dict": self.load, "_apply": self.apply}
 
 
 def remove_all() -> list[nn.Module]:

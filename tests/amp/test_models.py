@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 
-from apex_adapt import amp
+from apex_adapt import amp, optimizers
 from examples.text import Windows, read_text
 from examples.tiny_lm import TinyLM, as_bytes, next_token_loss
 from tests.training import (
@@ -348,6 +348,31 @@ def test_a_layer_takes_fp32_in_any_argument_inside_the_model(layer, call):
     model, x = Caller(layer(), call), torch.randn(1, 4)
     expected = model(x)
     torch.testing.assert_close(initialize(model, opt_level="O2")(x), expected, atol=0.01, rtol=0)
+
+
+def test_a_tensor_that_is_a_plain_attribute_counts_as_a_buffer():
+    model, x = (
+        Caller(nn.Linear(4, 4), lambda layer, x, _: layer(x) @ layer.table),
+        torch.randn(1, 4),
+    )
+    model.layer.table = torch.randn(4, 4)
+    expected = model(x)
+    torch.testing.assert_close(initialize(model, opt_level="O2")(x), expected, atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_torchs_mode_of_swapping_parameters_leaves_a_model_trainable(level):
+    model, x = nn.Linear(4, 1, bias=False), torch.ones(4)
+    optimizer = optimizers.FusedSGD(model.parameters(), lr=0.25)
+    initialize(model, optimizer, opt_level=level)
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        model.cpu().load_state_dict({"weight": torch.ones(1, 4)})
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+    backward(model(x).sum(), optimizer)
+    optimizer.step()
+    assert model.weight.tolist() == [[0.75] * 4]
 
 
 class GraphConvolution(nn.Linear):

@@ -251,7 +251,7 @@ def test_a_weight_whose_first_gradient_comes_late_stays_16_bit(has_closure, kind
         optimizer.zero_grad()
         backward(model(batch(0)[0]).square().mean(), optimizer)
 
-    for model in (early, early, late, late, early):  # noqa: B007
+    for model in (early, early, late, late, early):
         optimizer.step(closure) if has_closure else take_step(model, optimizer)
     assert is_16_bit(both)
 
