@@ -110,7 +110,8 @@ def initialize(
             stays bf16, and any other gets the profile's.
         keep_fp32: modules that keep fp32 weights and compute in fp32, by class or by name. A name
             is one from `named_modules()` or its last parts, and may have `*` in it.
-        keep_fp32_inputs: names of arguments of `forward` that are not cast, such as a time step.
+        keep_fp32_inputs: names of arguments of `forward` that are not cast, such as coordinates.
+            Labels, targets and times are not cast in any case.
         defer_unscale: with a fused optimizer, never unscale the gradients before they are read.
             That is the default, but for persistent flat buffers and for O1 before torch 2.8.
         overflow_group: a process group whose ranks all skip a step if one of them overflows.
