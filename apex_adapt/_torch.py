@@ -61,6 +61,7 @@ if TYPE_CHECKING:
     import torch.utils._foreach_utils
     import torch.utils._python_dispatch
     import torch.utils._pytree
+    import torch.utils.checkpoint
 else:
     private = _untyped
 
@@ -114,6 +115,7 @@ meta_utils = _forgiven_module("_subclasses.meta_utils")
 
 # Autograd.
 FunctionBase = private._C._FunctionBase
+CheckpointFrame = private.utils.checkpoint._CheckpointFrame
 current_autograd_node = private._C._current_autograd_node
 current_graph_task_id = private._C._current_graph_task_id
 next_sequence_number = private._C._autograd._get_sequence_nr

@@ -19,7 +19,7 @@ from ..optimizers._storage import HALVES
 from ..weights._master_weight import View, is_graphs_op
 from ..weights._watched import SET_DATA, Exact
 from . import _frames
-from ._mixed import call_mixed
+from ._mixed import IS_TRACEABLE, call_mixed
 from ._selection import is_scripted
 
 _trained = WeakIdKeyDictionary()  # the weights that a copied optimizer has
@@ -34,6 +34,8 @@ class TakesHalves(Tensor):
     ) -> Any:
         if not torch.compiler.is_dynamo_compiling():
             return _call_uncompiled(func, args, kwargs or {})
+        if not IS_TRACEABLE:
+            return _call_eagerly(func, args, kwargs or {})
         # While a mode is on, the compiler would send the call back here for ever.
         with _torch.DisableTorchFunction():
             return _call(func, args, kwargs or {})
@@ -56,6 +58,7 @@ def _call_keeping_class(func: Callable[..., Any], args: Any, kwargs: dict[str, A
 
 
 _call_uncompiled = _frames.under(None, _call_keeping_class)
+_call_eagerly = _torch.disable_dynamo(_call_keeping_class)  # which breaks the graph
 _torch.skip_frames_of(TakesHalves.__torch_function__)
 
 _ALIASES = (Tensor.detach, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined]

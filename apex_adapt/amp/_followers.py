@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..dispatch._walk import has_plain_storage
+from ..gradients._arrivals import owners_of
 from ..optimizers._engine import is_sharded
 from ..optimizers._state import MASTERS
 from ..optimizers._storage import HALVES
@@ -67,7 +68,9 @@ def watch() -> None:
             if id(weight) not in ids and _may_watch(weight) and weight.shape in shapes:
                 holders.setdefault(weight, WeakSet()).add(module)
     for twin, its_holders in holders.items():
-        _watched.watch(twin, partial(_follow, its_holders))
+        # One that may yet be trained is spared a change of dtype for a clamp or a restore.
+        needs_scaling = twin.requires_grad and twin in _idle
+        _watched.watch(twin, partial(_follow, its_holders), needs_scaling)
 
 
 def before_step(optimizer: Optimizer, has_closure: bool) -> None:
@@ -114,6 +117,8 @@ def _follow(holders: WeakSet[nn.Module], weight: Tensor) -> None:
             for params in (group["params"] for group in optimizer.param_groups):
                 params[:] = [weight if x is master.param else x for x in params]
             move_state(optimizer, master.param, weight)
+    for gradients in owners_of(weight):  # They may no longer keep its gradient out of its slot.
+        gradients.look_again()
 
 
 def _is_trained(weight: Tensor) -> bool:

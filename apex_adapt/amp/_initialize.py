@@ -32,6 +32,7 @@ from . import (
     _dcp,
     _followers,
     _functions,
+    _mixed,
     _model,
     _optimizer,
     _outsiders,
@@ -281,6 +282,7 @@ def _set_process_wide_effects() -> None:
     if any(x.master_weights or x.cast_model_type is x.half_dtype for x in chosen):
         _patches.averaged_model.apply(_copies.grouping_in_the_averages_dtypes)
         _patches.traced_attributes.apply()
+        _patches.recomputation.apply(_mixed.as_now)
     if setups:
         _patches.foreach_types.apply(MasterWeight, Weight)
         _patches.new_parameters.apply(*_OUR_TENSORS)

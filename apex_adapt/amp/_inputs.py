@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ._nested import cast_leaf, map_leaves
 
-# bf16 has no time step 997, and fp16 no price of 70,000. A name that misleads costs only speed,
-# since a layer that is given fp32 rounds it.
+# bf16 has no time step 997, and fp16 no price of 70,000. Where a name misleads, the first layer
+# or matmul rounds the tensor.
 _EXACT = ("label", "labels", "target", "targets", "time", "times", "timestep", "timesteps")
 _MASKS = ("mask", "masks")
 
@@ -39,8 +39,12 @@ def _unchanged(leaf: Any) -> Any:
 
 
 def _cast_mask(leaf: Any, dtype: torch.dtype) -> Any:
-    """As -inf, a mask's -1e9 would give NaN in a row that is all masked, as padding's is."""
+    """As -inf, a mask's -1e9 would give NaN in a row that is all masked, as padding's is.
+
+    Half the range is left for the scores that it is added to.
+    """
     cast = cast_leaf(leaf, dtype)
-    if isinstance(leaf, Tensor) and leaf.dtype != cast.dtype and leaf.layout is torch.strided:
-        return cast.masked_fill(cast.isneginf() & leaf.isfinite(), torch.finfo(dtype).min)
+    is_dense = isinstance(leaf, Tensor) and leaf.layout is torch.strided and not leaf.is_nested
+    if is_dense and leaf.dtype != cast.dtype:
+        return cast.masked_fill(cast.isneginf() & leaf.isfinite(), torch.finfo(dtype).min / 2)
     return cast

@@ -19,7 +19,7 @@ from ._nested import SCALARS, leaves, map_leaves
 
 WIDE = (torch.float32, torch.float64)
 
-_IS_TRACEABLE = torch.__version__ >= "2.7"
+IS_TRACEABLE = torch.__version__ >= "2.7"
 
 _PRODUCTS = """
     __matmul__ __rmatmul__ linalg_matmul dot vdot inner tensordot bilinear embedding_bag
@@ -116,7 +116,7 @@ def run(function: _Call, args: Any, kwargs: dict[str, Any], holds_wide: bool) ->
     They cost a Python call for each op, so they are off in the rest of the model.
     """
     if torch.compiler.is_dynamo_compiling():
-        if _IS_TRACEABLE and (holds_wide or has_wide(args, kwargs)):
+        if IS_TRACEABLE and (holds_wide or has_wide(args, kwargs)):
             with _Mixing():
                 return function(*args, **kwargs)
         return function(*args, **kwargs)
@@ -132,6 +132,13 @@ def run(function: _Call, args: Any, kwargs: dict[str, Any], holds_wide: bool) ->
             _torch.pop_function_mode()
         if was_on:
             _torch.push_function_mode(_MIXING)
+
+
+def as_now(function: _Call) -> _Call:
+    """For code that checkpointing runs again in backward, which must get the same rules."""
+    if not _is_on():
+        return function
+    return lambda *args, **kwargs: run(function, args, kwargs, holds_wide=True)
 
 
 def has_wide(values: Iterable[Any], named: dict[str, Any] | None = None) -> bool:

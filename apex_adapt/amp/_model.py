@@ -24,7 +24,7 @@ from ..weights._master import (
     master_of,
 )
 from ..weights._masters import publish_all
-from ..weights._weight import gradient_of, unmake_weights
+from ..weights._weight import unmake_weight, unmake_weights
 from . import _calls, _copies, _overrides, _pretrained
 from ._forward import CastForward
 from ._mixed import has_wide
@@ -237,8 +237,7 @@ def _follow(weight: Tensor, dtype: torch.dtype, of_halves: bool) -> None:
 
 def follow_from_now(weight: Tensor, holders: Iterable[nn.Module], of_halves: bool) -> None:
     """For a weight of a prepared model. `holders` are its layers, and the modules round those."""
-    if gradient := gradient_of(weight):
-        gradient.widen(None)
+    unmake_weight(weight)
     grad = weight.grad
     _follow(weight, weight.dtype, of_halves)
     weight.grad = None if grad is None else grad.to(weight.dtype)

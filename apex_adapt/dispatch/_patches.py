@@ -15,6 +15,7 @@ import torch
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim import swa_utils
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.checkpoint import CheckpointFunction
 
 from .. import _torch
 
@@ -94,6 +95,21 @@ def averaged_model(decorate: Decorator) -> Iterator[None]:
     """With 16-bit weights, on every release: `AveragedModel` refuses a model narrower than it."""
     name = "_group_tensors_by_device_and_dtype"
     with _replaced(swa_utils, name, decorate(getattr(swa_utils, name))):
+        yield
+
+
+@Patch
+def recomputation(decorate: Decorator) -> Iterator[None]:
+    """With 16-bit weights, on every release: checkpointing restores no function mode."""
+    frame, reentrant = _torch.CheckpointFrame, CheckpointFunction
+
+    def decorating(original: Callable[..., Any]) -> Callable[..., Any]:
+        return wraps(original)(lambda x, function, *rest: original(x, decorate(function), *rest))
+
+    with ExitStack() as stack:
+        stack.enter_context(_replaced(frame, "__init__", decorating(frame.__init__)))
+        forward = staticmethod(decorating(reentrant.forward))
+        stack.enter_context(_replaced(reentrant, "forward", forward))
         yield
 
 

@@ -102,6 +102,7 @@ class Gradients:
         self._listeners = Listeners(self, [])
         self._sharers: weakref.WeakSet[Gradients] = weakref.WeakSet()  # of some of the weights
         self._frozen: list[Tensor] = []  # weights that need a master once they are trainable
+        self._is_stale = False
         self._admitted: set[int] = set()  # the ids of the masters that the groups have been given
         self._stats, self._plain_pass = GradStats(), BackwardEnd(self._end_plain_pass, quiet=True)
         self._open: list[GradStore] = []  # the stores that the open block has
@@ -142,7 +143,7 @@ class Gradients:
         lists = self.reducer.pieces() if self.reducer.is_apart else list(map(_params_of, groups))
         same = len(lists) == len(rows.lists) and all(map(_walk.same_objects, lists, rows.lists))
         again = again or bool(self._frozen and any(_walk.attributes(self._frozen, "requires_grad")))
-        if same and not again:
+        if same and not (again or self._is_stale):
             return rows
         if self._open:
             return rows  # Any new parameter is a stray until the block ends.
@@ -154,8 +155,12 @@ class Gradients:
         rows = Rows(lists, self.policy.device is not None, keys)
         self._admitted = set(map(id, rows.masters.tensors))
         self._use(rows, listed if reducer.is_apart else rows.weights)
-        self._frozen = frozen
+        self._frozen, self._is_stale = frozen, False
         return rows
+
+    def look_again(self) -> None:
+        """Has the next `refresh` make the rows anew, as after a weight has changed its kind."""
+        self._is_stale = True
 
     def replace_reducer(self, reducer: Reducer) -> None:
         self.reducer.stand_down()

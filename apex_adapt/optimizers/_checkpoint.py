@@ -180,7 +180,7 @@ def check(
                 _check_entry(key, entry, target)
                 if edited:
                     entry["step"] = int(saved["step"])
-            if not was_narrow and entry.keys().isdisjoint(MASTERS):
+            if (entry or not was_narrow) and entry.keys().isdisjoint(MASTERS):
                 # The low bits then came with the model's own state dict, perhaps just before.
                 entry.update((k, x) for k, x in target.current.items() if k in MASTERS)
             if entry:

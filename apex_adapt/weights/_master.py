@@ -131,6 +131,8 @@ class Separate(Master):
         self._has_low_bits = former is not None
         self._base: Tensor | None = None  # the weight as it was, while `watch` lasts
         self.views: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._free_views = weakref.finalize(self, _make_plain, self.views)
+        self._free_views.atexit = False
         if temporary:
             unsettled.add(self)
         else:
@@ -174,6 +176,7 @@ class Separate(Master):
     def release(self) -> None:
         super().release()
         self.param.attach(None)
+        self._free_views()
         unsettled.discard(self)
 
     def catch_up(self) -> None:
@@ -186,14 +189,26 @@ class Separate(Master):
             with _torch.DisableAutocast():
                 master.copy_(master.where(master.to(weight.dtype) == weight, weight))
 
-    def before_use(self) -> None:
-        """`catch_up`, with a shortcut for saving a state dict. Off the host it would be a sync."""
-        weight, base = self.weight(), self._base
-        if weight is None or _torch.is_compiler_at_work():
-            return
-        with _torch.DisableFuncTorch():
-            if base is None or not (weight.is_cpu and base.is_cpu and weight.equal(base)):
-                self.catch_up()
+    def before_use(self, view: Tensor | None = None) -> None:
+        """`catch_up`, unless all that `view` shows is current. Off the host, to ask is a sync."""
+        weight = self.weight()
+        if weight is not None and not _torch.is_compiler_at_work():
+            with _torch.DisableFuncTorch():
+                if view is None or not self._is_current(weight, view):
+                    self.catch_up()
+
+    def _is_current(self, weight: Tensor, view: Tensor) -> bool:
+        with _torch.DisableTorchFunctionSubclass():
+            master, weight = self.values, Tensor.detach(weight)
+            is_like = (weight.shape, weight.stride()) == (master.shape, master.stride())
+            if not (is_like and weight.is_cpu and view.is_cpu and weight.dtype is self.dtype):
+                return False
+            # An entry of a flat buffer has a storage of its own, so offsets do not compare.
+            start = (view.data_ptr() - master.data_ptr()) // master.element_size()
+            if self.counter._version != self.version or not 0 <= start < master.numel():
+                return False
+            shown = weight.as_strided(view.shape, view.stride(), weight.storage_offset() + start)
+            return shown.equal(Tensor.detach(view).to(weight.dtype))
 
     def follow_write(self) -> None:
         """Comes after a write that `catch_up` came before."""
@@ -264,6 +279,14 @@ class Separate(Master):
         elif not is_written:
             master.copy_(_with_low_bits(weight.detach().to(master.device), master, self.dtype))
         weight.detach().copy_(self.values)
+
+
+def _make_plain(views: weakref.WeakValueDictionary[int, Tensor]) -> None:
+    """They no longer show any weight."""
+    for view in list(views.values()):
+        if type(view) is MasterView:
+            del view._owner
+            view.__class__ = Tensor  # type: ignore[assignment]
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:

@@ -26,7 +26,7 @@ class Owner(Protocol):
     is_stepping: bool
     views: weakref.WeakValueDictionary[int, Tensor]
 
-    def before_use(self) -> None: ...
+    def before_use(self, view: Tensor | None = None) -> None: ...
 
     def follow_write(self) -> None: ...
 
@@ -210,14 +210,19 @@ class View(Tensor, metaclass=_LikeTensor):
     @classmethod
     def _call(cls, function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Calls it as on plain tensors, so that any other subclass keeps its own rules."""
-        if types != (cls,):
+        if {*types} - {Tensor} != {cls}:
             plain, kwargs = _torch.tree_map_only(
-                Tensor, lambda x: View._plain(x) if type(x) is cls else x, (args, kwargs)
+                Tensor, lambda x: _without_class(x) if type(x) is cls else x, (args, kwargs)
             )
             result = function(*plain, **kwargs)
             return args[0] if args and result is plain[0] else result
         with _torch.DisableTorchFunctionSubclass():
             return function(*args, **kwargs)
+
+
+def _without_class(view: Any) -> Tensor:
+    with _torch.DisableTorchFunctionSubclass(), _torch.disable_dispatch_modes():
+        return view.as_subclass(Tensor) if view.requires_grad else Tensor.detach(view)
 
 
 class MasterView(View):  # type: ignore[metaclass]
@@ -249,8 +254,10 @@ class MasterView(View):  # type: ignore[metaclass]
                 return result
         views = [x for x in _torch.tree_leaves((args, kwargs)) if type(x) is cls]
         owners = [(x, owner) for x in views if (owner := x._owner()) and not owner.is_stepping]
-        for _, owner in owners:
-            owner.before_use()
+        if not _only_slices(function, args):
+            writes = written_by(function, args, kwargs)  # The whole master is then published.
+            for view, owner in owners:
+                owner.before_use(None if writes else view)
         if "lerp" in function.__name__ and cls in map(type, _torch.tree_leaves(args[:1])):
             args = _torch.tree_map_only(Tensor, _widened, args)  # It takes only one dtype.
         result = cls._call(function, types, args, kwargs)
@@ -262,8 +269,15 @@ class MasterView(View):  # type: ignore[metaclass]
 
     def _plain(self) -> Tensor:
         if owner := self._owner():
-            owner.before_use()
+            owner.before_use(self)
         return super()._plain()
+
+
+def _only_slices(function: Any, args: Any) -> bool:
+    if function.__name__ != "__getitem__":
+        return False
+    indices = args[1] if type(args[1]) is tuple else args[1:]
+    return all(type(index) in (int, slice) for index in indices)
 
 
 def _widened(tensor: Tensor) -> Tensor:

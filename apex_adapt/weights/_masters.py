@@ -100,7 +100,9 @@ class Masters:
 
     def values(self, keeps_watching: bool = False) -> Column:
         """The aliases, after `publish`. It is the same object for as long as they hold."""
-        if _flat_masters or unsettled or _walk.versions(self._counters) != self._values.versions:
+        known = self._values  # A storage moves, with no write, when it is sent to another process.
+        is_stale = _walk.versions(self._counters) != known.versions or known.column.moved()
+        if _flat_masters or unsettled or is_stale:
             publish(self.records, keeps_watching)
             self._values = self._current_values()
         return self._values.column

@@ -9,6 +9,7 @@ as by `torch._foreach_*` or a compiled graph, shows afterwards in a version coun
 from __future__ import annotations
 
 import gc
+import math
 import weakref
 from contextlib import contextmanager
 from functools import partial, wraps
@@ -28,6 +29,7 @@ watches: dict[int, _Watch] = {}  # by the weight's id
 _GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _SCALINGS = ("mul", "imul", "rmul", "foreach_mul", "lerp", "foreach_lerp")
+_NO_SLICES: Any = (1, ())
 _CONVERSIONS = ("to", "type", "float", "double", "half", "bfloat16")
 
 
@@ -37,16 +39,18 @@ class _Watch:
     Attributes:
         counter: an empty tensor with the weight's version counter.
         version, address: the weight's, after the last write that was seen.
-        spare: how many more elements may be written before that is an update. A load may come in
-            pieces.
+        allowed, spare: how many elements may be written before that is an update, at first and by
+            now. A load may come in pieces.
+        slices: the plain views of the weight, as of when it had that many users.
         converted: the latest conversion of its `.data`, which is no write if it is assigned.
         traced: a view that a compiled graph takes, and its version before that ran.
         is_paused: the writes are amp's own, or a load's.
     """
 
-    def __init__(self, weight: Tensor, listener: Callable[[Tensor], None]) -> None:
+    def __init__(self, weight: Tensor, listener: Callable[[Tensor], None], allowed: float) -> None:
         self.weight: Any = weakref.ref(weight, partial(watches.pop, id(weight)))
-        self.listener, self.spare, self.is_paused = listener, weight.numel(), False
+        self.listener, self.allowed, self.spare, self.is_paused = listener, allowed, allowed, False
+        self.slices: tuple[int, list[weakref.ref[Tensor]]] = _NO_SLICES
         self.views: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.converted: Callable[[], Tensor | None] = lambda: None
         self.traced: tuple[Tensor, int] | None = None
@@ -71,8 +75,9 @@ class _Watch:
         if self.is_paused or watches.get(id(weight)) is not self:
             return
         old, views = _GET_DATA(weight), list(self.views.values())
-        if weight._use_count() > 1:  # A view of the weight itself, such as `weight[0]`, is plain.
-            views += [x for x in gc.get_objects() if type(x) is Tensor and x._base is weight]
+        if weight._use_count() not in (1, self.slices[0]):
+            _find_slices()
+        views += [x for reference in self.slices[1] if (x := reference()) is not None]
         stop([weight])
         with torch.inference_mode(False), torch.no_grad():
             self.listener(weight)
@@ -83,6 +88,15 @@ class _Watch:
                 start = view.storage_offset() - old.storage_offset() + weight.storage_offset()
                 view.data = weight.as_strided(view.shape, view.stride(), start)
                 view.__class__ = type(weight.detach())
+
+
+def _find_slices() -> None:
+    """A view of a weight itself, such as `weight[0]`, is plain. One scan serves every watch."""
+    for watch in list(watches.values()):
+        watch.slices = (1 if (weight := watch.weight()) is None else weight._use_count()), []
+    for x in gc.get_objects():
+        if type(x) is Tensor and (its_watch := watches.get(id(x._base))):
+            its_watch.slices[1].append(weakref.ref(x))
 
 
 class Exact(type(nn.Parameter)):  # type: ignore[misc]
@@ -167,10 +181,15 @@ class WatchedView(View):  # type: ignore[metaclass]
 CLASSES = WatchedWeight, _weight_class(WatchedWeight), WatchedView
 
 
-def watch(weight: Tensor, listener: Callable[[Tensor], None]) -> None:
-    """`listener` gets the weight, which is then no longer watched, and may give it other memory."""
+def watch(weight: Tensor, listener: Callable[[Tensor], None], needs_scaling: bool) -> None:
+    """`listener` gets the weight, which is then no longer watched, and may give it other memory.
+
+    With `needs_scaling`, writes that the weight sees are no update until it has been scaled.
+    """
     if not is_watched(weight):
-        watches[id(weight)] = _Watch(weight, listener)
+        watches[id(weight)] = _Watch(
+            weight, listener, math.inf if needs_scaling else weight.numel()
+        )
         _set_class(weight, WatchedWeight)
     watches[id(weight)].listener = listener
 
@@ -198,7 +217,7 @@ def look_for_writes() -> None:
     if torch.compiler.is_compiling():
         return
     for watch in list(watches.values()):
-        weight, traced = watch.weight(), watch.traced
+        weight, traced, watch.slices = watch.weight(), watch.traced, _NO_SLICES
         if watch.counter._version != watch.version or (traced and traced[0]._version != traced[1]):
             watch.tell()
         elif weight is not None and weight.data_ptr() != watch.address:
@@ -223,7 +242,7 @@ def unwatched(tensors: Iterable[Any]) -> Iterator[None]:
 def forget_writes(weight: Tensor) -> None:
     """It has been loaded anew."""
     if watch := watches.get(id(weight)):
-        watch.spare = weight.numel()
+        watch.spare = watch.allowed
 
 
 def _set_class(weight: Any, cls: type) -> None:

@@ -151,7 +151,7 @@ class Gradient:
         if weight is not None and dtype is not self.dtype:
             self._settle(weight)
             grad, self._grad, self.dtype = self._grad, None, dtype
-            if grad is not None:
+            if grad is not None and grad.shape == weight.shape:  # or else it has been resized
                 self._add(weight, grad)
 
     @_torch.disable_dynamo
@@ -303,13 +303,17 @@ def clear_unread(params: Iterable[Tensor], set_to_none: bool) -> None:
                 gradient._grad.detach().zero_()
 
 
+def unmake_weight(weight: Any) -> None:
+    """Gives a `Weight` its class back, and its gradient in autograd's slot."""
+    gradient = _gradients.get(id(weight))
+    if gradient is not None and isinstance(weight, _TrueGrad):
+        gradient._settle(weight)  # type: ignore[arg-type]
+        gradient.widen(None)
+        if not gradient.outlives_amp:
+            weight.__class__ = type(weight).__bases__[1]
+            del _gradients[id(weight)]
+
+
 def unmake_weights() -> None:
-    """Gives every `Weight` its class back, and its gradient in autograd's slot."""
     for gradient in list(_gradients.values()):
-        weight: Any = gradient.weight()
-        if isinstance(weight, _TrueGrad):
-            gradient._settle(weight)  # type: ignore[arg-type]
-            gradient.widen(None)
-            if not gradient.outlives_amp:
-                weight.__class__ = type(weight).__bases__[1]
-                del _gradients[id(weight)]
+        unmake_weight(gradient.weight())

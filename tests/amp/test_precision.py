@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from apex_adapt import amp, layers
 from tests.training import assert_identical, backward, batch, build, initialize, mlp, train
@@ -475,6 +476,28 @@ def test_a_mask_is_finite_where_it_was(masked, compiled, half_dtype):
     torch._dynamo.reset()
     assert torch.equal(actual.isfinite(), expected.isfinite())
     torch.testing.assert_close(actual[1:], expected[1:], atol=0.05, rtol=0)
+
+
+def test_a_masked_row_of_low_scores_stays_finite():
+    class Scores(nn.Linear):
+        def forward(self, x, mask):
+            return (x + mask).softmax(-1)
+
+    model = initialize(Scores(1, 1), opt_level="O2", half_dtype=F16)
+    assert model(torch.tensor([-20.0, -300.0]), torch.full((2,), -1e9)).sum() == 1
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_checkpointed_function_has_the_same_rules_in_backward(reentrant):
+    def use(self, h):
+        return checkpoint(lambda h: (h * self.row) @ self.first.weight, h, use_reentrant=reentrant)
+
+    model, x = Buffered(use), torch.randn(4, 8)
+    plain = copy.deepcopy(model)
+    plain(x).sum().backward()
+    optimizer = at_o2(model, F16)
+    backward(model(x).sum(), optimizer)
+    torch.testing.assert_close(model.first.weight.grad, plain.first.weight.grad, atol=0.01, rtol=0)
 
 
 class Regressor(nn.Linear):

@@ -279,6 +279,40 @@ def test_a_weight_that_was_averaged_while_idle_trains_on_with_its_state(storage)
 
 
 @pytest.mark.parametrize("kind", OPTIMIZERS)
+@pytest.mark.parametrize("write", ["clamp", "decay"])
+def test_a_weight_that_was_written_while_idle_shows_its_first_gradient(write, kind):
+    """Only a scaling makes it fp32."""
+    late, early = both = nn.ModuleList(pair(frozen=False))
+    _, optimizer = initialize(both, OPTIMIZERS[kind](both.parameters()), **HALF)
+    for _ in range(3):
+        take_step(early, optimizer)
+        for weight in late.parameters():
+            weight.data.clamp_(-9, 9) if write == "clamp" else weight.data.mul_(1.0)
+    assert is_16_bit(late) == (write == "clamp")
+    take_step(late, optimizer)
+    plain = pair(frozen=False)[0]
+    plain(batch(0)[0]).square().mean().backward()
+    for ours, theirs in zip(late.parameters(), plain.parameters()):
+        torch.testing.assert_close(ours.grad, theirs.grad, atol=0.01, rtol=0.02)
+
+
+def test_a_teacher_in_a_narrow_optimizer_resumes_with_its_low_bits():
+    def prepare():
+        both = nn.ModuleList(pair(frozen=False))
+        return initialize(both, OPTIMIZERS["narrow"](both.parameters()), **HALF)
+
+    both, optimizer = prepare()
+    take_step(both[1], optimizer)
+    average(*both)
+    states = copy.deepcopy([both.state_dict(), optimizer.state_dict()])
+    resumed, optimizer = prepare()
+    resumed.load_state_dict(states[0])
+    optimizer.load_state_dict(states[1])
+    actual = [optimizer.fp32_weight(weight).flatten() for weight in resumed[0].parameters()]
+    torch.testing.assert_close(torch.cat(actual), values(both[0]), rtol=1e-6, atol=1e-7)
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
 def test_a_step_on_a_frozen_weights_gradient_is_no_average(kind):
     both = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6))
     _, optimizer = initialize(both, OPTIMIZERS[kind](both.parameters()), **HALF)
