@@ -46,9 +46,9 @@ of the peer's. One that is marked (x ours) is the peer's time, as a multiple of 
 virtual machine on a shared host, so its times vary by up to a half between runs, and its ratios by
 a tenth or two.
 
-The H100's and the EPYC's figures are those of version 0.1, except for the count of Python calls.
-Today's code has not run on a GPU. No NPU has been timed, so [its page](ascend.md#a-step) counts
-launches and syncs instead.
+The H100's and the EPYC's figures are those of version 0.1, except for the EPYC's `small` and
+`python_calls`. Today's code has not run on a GPU. No NPU has been timed, so
+[its page](ascend.md#a-step) counts launches and syncs instead.
 """
 
 _HEADLINE = re.compile(r"(<!-- The headline is .*? -->\n).*?(<!-- The headline ends)", re.DOTALL)

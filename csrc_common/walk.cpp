@@ -23,9 +23,18 @@ py::bytes as_bytes(const std::vector<T>& values) {
   return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)};
 }
 
-// A walk is bound by cache misses, so it fetches the Python objects ahead.
+// A walk is bound by cache misses, so it fetches the Python objects ahead, and then whatever their
+// first field points to, which for a tensor is its C++ side. A prefetch of any address is harmless.
 void look_ahead(const py::list& items, size_t i) {
-  if (i + 8 < items.size()) __builtin_prefetch(PySequence_Fast_ITEMS(items.ptr())[i + 8]);
+  PyObject** ahead = PySequence_Fast_ITEMS(items.ptr()) + i;
+  if (i + 12 >= items.size()) return;
+  __builtin_prefetch(ahead[12]);
+  if (Py_TYPE(ahead[6])->tp_basicsize < Py_ssize_t{sizeof(PyObject) + sizeof(uintptr_t)}) return;
+  uintptr_t field;
+  std::memcpy(&field, ahead[6] + 1, sizeof field);
+  for (uintptr_t line = 0; line < 4; ++line) {
+    __builtin_prefetch(reinterpret_cast<const void*>(field + 64 * line));
+  }
 }
 
 class Walker {
