@@ -74,7 +74,7 @@ def norms(flag: Tensor, tensors: Tensors, per_tensor: bool | None) -> tuple[Tens
     if per_tensor:
         launches = list(_router(Router, site, "tensor_norms").launches({"x": column}))
         parts = torch.cat([each.backend.tensor_norms(each.tables, 2.0) for each in launches])
-        rows = [row for each in launches for table in each.tables for row in table._rows]
+        rows = [row for each in launches for table in each.tables for row in table.rows("x")]
         if rows != sorted(rows):  # the dtypes were mixed
             parts = torch.stack([part for _, part in sorted(zip(rows, parts))])
     else:

@@ -68,6 +68,10 @@ class Table:
     def __contains__(self, role: str) -> bool:
         return role in self.dtypes
 
+    def rows(self, role: str) -> Sequence[int]:
+        """Where its tensors stand in that column."""
+        return self._pick(range(len(self._columns[role].tensors)))
+
     def tensors(self, role: str) -> list[Tensor]:
         return list(self._pick(self._columns[role].local()))
 
