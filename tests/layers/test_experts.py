@@ -66,7 +66,9 @@ def test_leading_dimensions_int32_indices_and_transposed_matrices_give_the_same(
     batched = [tensor.unflatten(0, (3, 4)) for tensor in (x, index.int(), weights)]
     y = layers.experts(*batched, *(matrix.mT.contiguous().mT for matrix in matrices))
     results = y.flatten(0, 1), layers.experts(*inputs)
-    assert_close(*((y, torch.autograd.grad(y.square().sum(), floats(inputs))) for y in results))
+    outcomes = [(y, *torch.autograd.grad(y.square().sum(), floats(inputs))) for y in results]
+    for actual, expected in zip(*outcomes):  # A transposed matmul may sum in another order.
+        assert_close(actual, expected, rtol=0, atol=2e-6 * expected.abs().max().item())
 
 
 def test_at_o1_the_matmuls_are_16_bit_and_the_gradients_fp32(monkeypatch):

@@ -103,7 +103,8 @@ ADDS = {
 @pytest.mark.parametrize("norm", [RMSNorm, nn.LayerNorm])
 @pytest.mark.parametrize(("add", "count"), ADDS.values(), ids=ADDS)
 def test_each_kind_of_sum_has_the_unfused_gradients(add, count, norm):
-    assert_alike(lambda _, loss: loss.backward(), add, norm)
+    # A weight's gradient is a sum over all tokens, whose rounding depends on the processor.
+    assert_alike(lambda _, loss: loss.backward(), add, norm, tolerance=3e-5)
     assert joins(both(add, norm)[0]) == count
 
 
